@@ -1,0 +1,121 @@
+// quant_int8 and quant_fp8.
+#include "export.h"
+#include "parallel.h"
+#include "quantize.h"
+
+namespace kernproof {
+namespace {
+
+template <class Format, class T>
+struct Quantizer {
+  const Tensor &x, &codes, &scales;
+  int64_t group_rows, group_size;
+  int64_t height = x.size(0), width = x.size(1), groups = scales.size(1);
+
+  // Calls body(row, group, its elements, its codes, bytes to the elements that come next) for every row of a group.
+  template <class Body>
+  void for_each_run(Body body) const {
+    parallel_for(height, width, [&](int64_t begin, int64_t end) {
+      Staging<T> input(width, x.stride(1));
+      Staging<int8_t> output(width, codes.stride(1));
+      const int64_t row_bytes = x.stride(0) * sizeof(T);
+      const int64_t ahead = row_bytes * std::max<int64_t>(1, 2048 / std::max<int64_t>(width, 1));
+      for (int64_t row = begin; row < end; ++row) {
+        const T* from = input.read(x.at<T>(row), width);
+        int8_t* to = output.writable(codes.at<int8_t>(row));
+        for (int64_t group = 0; group < groups; ++group)
+          body(row, group, from + group * group_size, to + group * group_size, ahead);
+        output.commit(codes.at<int8_t>(row), width);
+      }
+    });
+  }
+
+  void within_rows() const {
+    for_each_run([&](int64_t row, int64_t group, const T* run, int8_t* to, int64_t ahead) KERNPROOF_INLINE_LAMBDA {
+      const float scale = *scales.at<float>(row, group) = dynamic_scale<Format>(amax_bits(run, group_size));
+      quantize_in_range<Format>(run, to, group_size, scale, ahead);
+    });
+  }
+
+  int32_t block_amax(int64_t begin, int64_t end, int64_t group, Staging<T>& input) const {
+    int32_t top = 0;
+    for (int64_t row = begin; row < end; ++row) {
+      top = max(top, amax_bits(input.read(x.at<T>(row, group * group_size), group_size), group_size));
+    }
+    return top;
+  }
+
+  // A block is encoded as soon as it is measured, while it is still in cache.
+  void in_blocks() const {
+    parallel_for(scales.size(0) * groups, std::min(group_rows, height) * group_size, [&](int64_t begin, int64_t end) {
+      Staging<T> input(group_size, x.stride(1));
+      Staging<int8_t> output(group_size, codes.stride(1));
+      for (int64_t block = begin; block < end; ++block) {
+        const int64_t group = block % groups, top = block / groups * group_rows,
+                      bottom = std::min(top + group_rows, height);
+        const float scale = *scales.at<float>(block / groups, group) =
+            dynamic_scale<Format>(block_amax(top, bottom, group, input));
+        for (int64_t row = top; row < bottom; ++row) {
+          int8_t* to = codes.at<int8_t>(row, group * group_size);
+          const T* run = input.read(x.at<T>(row, group * group_size), group_size);
+          quantize_in_range<Format>(run, output.writable(to), group_size, scale, group_size * sizeof(T));
+          output.commit(to, group_size);
+        }
+      }
+    });
+  }
+
+  void whole_tensor() const {
+    int32_t top = 0;
+    parallel_for(height, width, [&](int64_t begin, int64_t end) {
+      Staging<T> input(width, x.stride(1));
+      const int32_t share = block_amax(begin, end, 0, input);
+#pragma omp critical
+      top = max(top, share);
+    });
+    const float scale = *scales.at<float>() = dynamic_scale<Format>(top);
+    for_each_run([&](int64_t, int64_t, const T* run, int8_t* to, int64_t ahead) {
+      quantize_in_range<Format>(run, to, width, scale, ahead);
+    });
+  }
+
+  void with_static(const Tensor& scale) const {
+    for (int64_t row = 0; row < scales.size(0); ++row) {
+      for (int64_t group = 0; group < groups; ++group)
+        *scales.at<float>(row, group) = scale.broadcast<float>(row, group);
+    }
+    for_each_run([&](int64_t row, int64_t group, const T* run, int8_t* to, int64_t ahead) {
+      quantize_saturating<Format>(run, to, group_size, *scales.at<float>(row / group_rows, group), ahead);
+    });
+  }
+};
+
+template <class Format>
+void quantize(const Tensor& x, const std::optional<Tensor>& scale, std::optional<int64_t> group_size,
+              int64_t group_rows, bool per_tensor, const Tensor& codes, const Tensor& scales) {
+  with_float_type(x.dtype, [&]<class T> {
+    const Quantizer<Format, T> quantizer{x, codes, scales, per_tensor ? x.size(0) : group_rows,
+                                         group_size.value_or(x.size(1))};
+    if (scale) return quantizer.with_static(*scale);
+    if (per_tensor) return quantizer.whole_tensor();
+    return group_rows == 1 ? quantizer.within_rows() : quantizer.in_blocks();
+  });
+}
+
+void quant_int8(Tensor x, std::optional<Tensor> scale, std::optional<int64_t> group_size, int64_t group_rows,
+                bool per_tensor, Tensor codes, Tensor scales) {
+  quantize<Int8>(x, scale, group_size, group_rows, per_tensor, codes, scales);
+}
+
+void quant_fp8(Tensor x, std::optional<Tensor> scale, std::optional<int64_t> group_size, int64_t group_rows,
+               bool per_tensor, DType dtype, Tensor codes, Tensor scales) {
+  with_fp8_format(dtype,
+                  [&]<class Format> { quantize<Format>(x, scale, group_size, group_rows, per_tensor, codes, scales); });
+}
+
+}  // namespace
+
+KERNPROOF_EXPORT(quant_int8)
+KERNPROOF_EXPORT(quant_fp8)
+
+}  // namespace kernproof

@@ -1,0 +1,41 @@
+// The primitives of vec/generic.h, in AVX2.
+#pragma once
+
+#include <immintrin.h>
+
+#include "vec/lanes.h"
+
+namespace kernproof {
+
+KERNPROOF_INLINE I32 load(const int8_t* from) { return I32(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
+KERNPROOF_INLINE I32 load(const uint8_t* from) { return I32(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
+KERNPROOF_INLINE F32 load(const BFloat16* from) {
+  // The broadcast is part of the load, so this is one operation where widening and shifting are two.
+  constexpr I8 spread = {-1, -1, 0, 1, -1, -1, 2,  3,  -1, -1, 4,  5,  -1, -1, 6,  7,
+                         -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15};
+  return F32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read_unaligned<__m128i>(from)), __m256i(spread)));
+}
+KERNPROOF_INLINE F32 load(const Half* from) { return _mm256_cvtph_ps(read_unaligned<__m128i>(from)); }
+
+KERNPROOF_INLINE __m128i pack_words(I32 value) {
+  return _mm_packs_epi32(_mm256_castsi256_si128(__m256i(value)), _mm256_extracti128_si256(__m256i(value), 1));
+}
+KERNPROOF_INLINE void store(int8_t* to, I32 value) {
+  _mm_storeu_si64(to, _mm_packs_epi16(pack_words(value), __m128i{}));
+}
+KERNPROOF_INLINE void store(BFloat16* to, F32 value) { write_unaligned(to, pack_words(bfloat16_bits(value))); }
+KERNPROOF_INLINE void store(Half* to, F32 value) {
+  write_unaligned(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+KERNPROOF_INLINE I8 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
+  const __m256i bytes =
+      _mm256_packs_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)), _mm256_packs_epi32(__m256i(c), __m256i(d)));
+  return I8(_mm256_permutevar8x32_epi32(bytes, __m256i(I32{0, 4, 1, 5, 2, 6, 3, 7})));
+}
+
+KERNPROOF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+KERNPROOF_INLINE I32 round_to_int(F32 value) { return I32(_mm256_cvtps_epi32(value)); }
+KERNPROOF_INLINE uint32_t lane_bits(I32 mask) { return _mm256_movemask_ps(F32(mask)); }
+
+}  // namespace kernproof

@@ -1,0 +1,34 @@
+// The primitives of vec/generic.h, in AVX-512.
+#pragma once
+
+#include "vec/avx512_intrinsics.h"
+#include "vec/lanes.h"
+
+namespace kernproof {
+
+KERNPROOF_INLINE I32 load(const int8_t* from) { return I32(_mm512_cvtepi8_epi32(read_unaligned<__m128i>(from))); }
+KERNPROOF_INLINE I32 load(const uint8_t* from) { return I32(_mm512_cvtepu8_epi32(read_unaligned<__m128i>(from))); }
+KERNPROOF_INLINE F32 load(const BFloat16* from) {
+  return F32(U32(_mm512_cvtepu16_epi32(read_unaligned<__m256i>(from))) << 16);
+}
+KERNPROOF_INLINE F32 load(const Half* from) { return _mm512_cvtph_ps(read_unaligned<__m256i>(from)); }
+
+KERNPROOF_INLINE void store(int8_t* to, I32 value) { write_unaligned(to, _mm512_cvtsepi32_epi8(__m512i(value))); }
+KERNPROOF_INLINE void store(BFloat16* to, F32 value) {
+  write_unaligned(to, _mm512_cvtsepi32_epi16(__m512i(bfloat16_bits(value))));
+}
+KERNPROOF_INLINE void store(Half* to, F32 value) {
+  write_unaligned(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+KERNPROOF_INLINE I8 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
+  const __m512i bytes =
+      _mm512_packs_epi16(_mm512_packs_epi32(__m512i(a), __m512i(b)), _mm512_packs_epi32(__m512i(c), __m512i(d)));
+  return I8(_mm512_permutexvar_epi32(__m512i(I32{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}), bytes));
+}
+
+KERNPROOF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+KERNPROOF_INLINE I32 round_to_int(F32 value) { return I32(_mm512_cvtps_epi32(value)); }
+KERNPROOF_INLINE uint32_t lane_bits(I32 mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+
+}  // namespace kernproof

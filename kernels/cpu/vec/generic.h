@@ -1,0 +1,58 @@
+// The primitives in portable C++. Every instruction set's header has the same ones; this one says what they mean.
+#pragma once
+
+#include "vec/lanes.h"
+
+namespace kernproof {
+
+// Widening loads of kLanes elements.
+KERNPROOF_INLINE I32 load(const int8_t* from) {
+  return __builtin_convertvector(read_unaligned<Vector<int8_t, kLanes>>(from), I32);
+}
+KERNPROOF_INLINE I32 load(const uint8_t* from) {
+  return __builtin_convertvector(read_unaligned<Vector<uint8_t, kLanes>>(from), I32);
+}
+KERNPROOF_INLINE F32 load(const BFloat16* from) {
+  return F32(__builtin_convertvector(read_unaligned<Vector<uint16_t, kLanes>>(from), U32) << 16);
+}
+KERNPROOF_INLINE F32 load(const Half* from) {
+  const U32 bits = __builtin_convertvector(read_unaligned<Vector<uint16_t, kLanes>>(from), U32);
+  const I32 magnitude = I32(bits & 0x7FFF);
+  const I32 normal = (magnitude << 13) + (magnitude >= 0x7C00 ? splat(224 << 23) : splat(112 << 23));
+  const I32 subnormal = I32(__builtin_convertvector(magnitude, F32) * 0x1p-24f);
+  return F32(U32(magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
+}
+
+// Narrowing stores of kLanes elements. Floats round to nearest even; integers must be in range.
+KERNPROOF_INLINE void store(int8_t* to, I32 value) {
+  write_unaligned(to, __builtin_convertvector(value, Vector<int8_t, kLanes>));
+}
+KERNPROOF_INLINE void store(BFloat16* to, F32 value) {
+  write_unaligned(to, __builtin_convertvector(bfloat16_bits(value), Vector<int16_t, kLanes>));
+}
+KERNPROOF_INLINE void store(Half* to, F32 value) {
+  const I32 magnitude = I32(value) & 0x7FFFFFFF;
+  const I32 subnormal = I32(F32(magnitude) + 0.5f) - 0x3F000000;
+  const I32 normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
+  const I32 beyond = magnitude > 0x7F800000 ? splat(0x7E00) : splat(0x7C00);
+  const I32 bits = magnitude >= (143 << 23) ? beyond : magnitude < (113 << 23) ? subnormal : normal;
+  write_unaligned(to, __builtin_convertvector(bits | ((I32(value) >> 16) & 0x8000), Vector<uint16_t, kLanes>));
+}
+
+// Four vectors of values from -128 to 127 as one vector of bytes, in order.
+KERNPROOF_INLINE I8 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
+  const Vector<int32_t, 4 * kLanes> all = {a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3],
+                                           c[0], c[1], c[2], c[3], d[0], d[1], d[2], d[3]};
+  return __builtin_convertvector(all, I8);
+}
+
+// a * b + c. It rounds once where the instruction set can, and twice here.
+KERNPROOF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
+
+// To nearest even, for magnitudes below 2^22.
+KERNPROOF_INLINE I32 round_to_int(F32 value) { return I32(U32(value + 0x1.8p23f) - 0x4B400000); }
+
+// Bit i is set where lane i of a comparison is true.
+KERNPROOF_INLINE uint32_t lane_bits(I32 mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
+
+}  // namespace kernproof

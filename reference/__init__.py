@@ -1,0 +1,1 @@
+"""The specification, in plain torch. It imports no kernel and no harness."""

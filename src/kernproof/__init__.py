@@ -1,0 +1,24 @@
+"""kernproof tells whether an LLM-inference kernel is right, and how fast it is."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from kernproof._errors import ArgumentError, UsageError
+
+if TYPE_CHECKING:
+    from kernproof import ops
+    from kernproof._backends import Backend, declare
+    from kernproof._harness.api import assert_conforms
+
+__all__ = ["ArgumentError", "Backend", "UsageError", "assert_conforms", "declare", "ops"]
+
+_HOMES = {"Backend": "_backends", "declare": "_backends", "assert_conforms": "_harness.api"}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, because pytest imports this package in every run and must not wait for torch.
+    if name == "ops":
+        return import_module("kernproof.ops")
+    if name in _HOMES:
+        return getattr(import_module(f"kernproof.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'kernproof' has no attribute {name!r}")

@@ -1,0 +1,83 @@
+"""A named set of kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kernproof._backends.declaration import Declaration
+from kernproof._backends.kernel import Kernel
+from kernproof._errors import ArgumentError, UsageError
+from kernproof._schema import Call, Op, find_op
+from kernproof._schema.dispatch import dispatcher
+from kernproof._schema.op import Launch
+
+HOWS = ("native", "interpreted", "emulated", "compiled")
+
+
+class Backend:
+    """Kernels from another package. Name the instance in the entry point group `kernproof.backends`.
+
+    `how` says how they run here: native, interpreted or emulated. `missing` says why they cannot, or returns None.
+    """
+
+    def __init__(
+        self, name: str, *, device: str = "cpu", how: str = "native", missing: Callable[[], str | None] = lambda: None
+    ) -> None:
+        if how not in HOWS:
+            raise UsageError(f"how must be one of {', '.join(HOWS)}, got {how!r}")
+        self.name = name
+        self.device = device
+        self.how = how
+        self.missing = missing
+        self._kernels: dict[str, Kernel] = {}
+
+    def register(self, op: str, run: Callable[..., Any], **supports: Any) -> None:
+        """Add the kernel for an op. `run` is written like any candidate, and `supports` are those of `declare`."""
+        declaration = Declaration(device=self.device).updated(getattr(run, "kernproof", {})).updated(supports)
+        self._kernels[op] = Kernel(find_op(op), run, declaration)
+
+    def kernel(self, op: Op) -> Kernel | None:
+        """What the harness checks."""
+        return self._kernels.get(op.name)
+
+    def launch(self, op: Op, call: Call) -> Launch | str:
+        """What runs this call, or why nothing here does."""
+        kernel = self.kernel(op)
+        return "it has no kernel for this op" if kernel is None else kernel.refusal(call) or kernel.launch
+
+    def refuses_device(self, device: torch.device) -> bool:
+        return device.type != torch.device(self.device).type
+
+    def dispatcher(self, op: Op) -> Callable[..., Any]:
+        return op.dispatchers.get(self.name) or dispatcher(op, self.name, self._choose)
+
+    def _choose(self, op: Op, call: Call) -> Launch:
+        elsewhere = self.refuses_device(call.device) and f"it runs on {self.device}, not on {call.device}"
+        launch = self.missing() or elsewhere or self.launch(op, call)
+        if isinstance(launch, str):
+            raise ArgumentError(f"unsupported by the backend {self.name}: {launch}")
+        return launch
+
+
+class BuiltIn(Backend):
+    """Kernels that take every valid call. They are checked through the dispatcher, as users call them."""
+
+    def find_launch(self, op: Op) -> Launch | None:
+        raise NotImplementedError
+
+    def kernel(self, op: Op) -> Kernel | None:
+        if self.find_launch(op) is None:
+            return None
+        return Kernel(op, self.dispatcher(op), Declaration(device=self.device, properties=op.properties))
+
+    def launch(self, op: Op, call: Call) -> Launch | str:
+        return self.find_launch(op) or "it has no kernel for this op"
+
+
+class Reference(BuiltIn):
+    def find_launch(self, op: Op) -> Launch:
+        return op.launch_formula
+
+    def refuses_device(self, device: torch.device) -> bool:
+        return False

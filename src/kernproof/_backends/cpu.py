@@ -1,0 +1,45 @@
+"""The C++ kernels: one shared library per instruction set."""
+
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import kernproof
+from kernproof._backends.backend import BuiltIn
+from kernproof._schema import Op
+from kernproof._schema.op import Launch
+
+INSTRUCTION_SETS = {"generic": "", "avx2": "AVX2, FMA and F16C", "avx512": "AVX-512 with VNNI"}
+"""Narrowest first, each with what it needs of the processor."""
+
+
+class Cpu(BuiltIn):
+    def __init__(self, isa: str) -> None:
+        super().__init__(f"cpu-{isa}", missing=lambda: _missing(isa))
+        self.isa = isa
+
+    def find_launch(self, op: Op) -> Launch | None:
+        return getattr(_library(self.isa), op.name, None)
+
+
+@cache
+def _missing(isa: str) -> str | None:
+    if _path("generic") is None or find_spec("tvm_ffi") is None:
+        return "the C++ kernels are not built; install kernproof with pip"
+    if not _library("generic").host_supports(isa):
+        return f"this processor lacks {INSTRUCTION_SETS[isa]}"
+    return None if _path(isa) else "its library is not part of this build"
+
+
+def _path(isa: str) -> Path | None:
+    # An editable install has two package folders: the checkout's, and the one with the build's products.
+    folders = [Path(folder, "_lib") for folder in kernproof.__path__]
+    return next((path for folder in folders if (path := folder / f"libkernproof_{isa}.so").exists()), None)
+
+
+@cache
+def _library(isa: str) -> Any:
+    import tvm_ffi
+
+    return tvm_ffi.load_module(str(_path(isa)))

@@ -1,0 +1,121 @@
+"""Anybody's function, fitted to an op by its signature."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernproof._backends.declaration import Declaration, declaration_of
+from kernproof._errors import UsageError
+from kernproof._schema import Call, Op
+from kernproof._schema.op import as_returned, as_tuple
+from kernproof._schema.registry import unknown
+
+Parameter = inspect.Parameter
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Kernel:
+    """Required arguments go by position, under any names. Options and buffers go to parameters of their name."""
+
+    def __init__(self, op: Op, function: Callable[..., Any], declaration: Declaration | None = None) -> None:
+        if not callable(function):
+            raise UsageError(f"the candidate must be a function like {expected_signature(op)}, got {function!r}")
+        self.op = op
+        self.function = function
+        self.declaration = declaration or declaration_of(function)
+        self.conventions = {name: each.settings[0] for name, each in op.conventions.items()}
+        self.defaults = dict(op.defaults)
+        for name, given in self.declaration.conventions.items():
+            if name not in op.conventions:
+                raise unknown(f"convention of {op.name}", name, op.conventions)
+            self.conventions[name] = setting = op.conventions[name].parse(given)
+            self.defaults |= op.conventions[name].defaults.get(setting, {})
+        self._by_position, self._by_name = _match(op, _parameters(function))
+        named = {*self._by_position, *self._by_name}
+        self.options = frozenset(named & op.defaults.keys())
+        self.takes_out = bool(op.results) and ("out" in named or named >= set(op.results))
+
+    def bind(self, arguments: Mapping[str, Any], out: Sequence[torch.Tensor]) -> Callable[[], Any]:
+        """The call, ready to be made. Whatever the kernel prepares once is done here."""
+        values = self.defaults | dict(arguments)
+        if self.declaration.prepare:
+            values = self.declaration.prepare(values)
+        values |= {"out": as_returned(out), **dict(zip(self.op.results, out, strict=False))}
+        by_position = (values[name] for name in self._by_position)
+        return partial(self.function, *by_position, **{name: values[name] for name in self._by_name})
+
+    def refusal(self, call: Call) -> str | None:
+        for name, default in self.defaults.items():
+            value = getattr(call, name)
+            if name not in self.options and (isinstance(value, torch.Tensor) or value != default):
+                return f"it does not take {name}"
+        return self.declaration.refusal(self.op, call)
+
+    def launch(self, *values: Any) -> None:
+        count = len(self.op.arguments)
+        out = values[count:]
+        returned = self.bind(dict(zip(self.op.arguments, values, strict=False)), out)()
+        for buffer, result in zip(out, as_tuple(returned), strict=False):
+            if result is not buffer:
+                buffer.copy_(result)
+
+
+def expected_signature(op: Op) -> str:
+    options = [f"{name}={default}" for name, default in op.defaults.items()] + ["out=None"] * bool(op.results)
+    returns = f" -> {', '.join(op.results)}" if op.results else ""
+    return f"{op.name}({', '.join([*op.required, *(['*', *options] if options else [])])}){returns}"
+
+
+def _parameters(function: Callable[..., Any]) -> list[Parameter]:
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        function = getattr(function, "default" if "default" in function.overloads() else function.overloads()[0])
+    if schema := getattr(getattr(function, "_opoverload", function), "_schema", None):
+        return [
+            Parameter(
+                each.name,
+                Parameter.KEYWORD_ONLY if each.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
+                default=each.default_value if each.has_default_value() else Parameter.empty,
+            )
+            for each in schema.arguments
+        ]
+    try:
+        return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
+    except ValueError:  # a C function that does not publish its parameters gets the required arguments alone
+        return [Parameter("args", Parameter.VAR_POSITIONAL)]
+
+
+def _match(op: Op, parameters: Sequence[Parameter]) -> tuple[list[str], list[str]]:
+    """The names of the values to pass by position, and of those to pass by name."""
+    spelled = {each.name for each in parameters}
+    extras = {*op.defaults, *(["out"] if op.results else []), *(op.results if spelled >= set(op.results) else [])}
+    unplaced = [name for name in op.required if name not in spelled]
+    by_position: list[str] = []
+    by_name: list[str] = []
+
+    def mismatch(problem: str) -> UsageError:
+        found = ", ".join(each.name for each in parameters)
+        return UsageError(
+            f"the candidate takes ({found}), {problem}. Expected {expected_signature(op)}; options may be left out"
+        )
+
+    positional = True
+    for each in parameters:
+        if each.kind is Parameter.VAR_POSITIONAL:
+            by_position += unplaced
+            unplaced = []
+        elif each.name in extras or each.name in op.required:
+            is_leading = each.name in op.required or each.kind is Parameter.POSITIONAL_ONLY or bool(unplaced)
+            (by_position if positional and is_leading and each.kind in _POSITIONAL else by_name).append(each.name)
+            positional = positional and is_leading
+        elif unplaced and each.kind in _POSITIONAL:
+            by_position.append(unplaced.pop(0))
+        elif each.default is Parameter.empty and each.kind is not Parameter.VAR_KEYWORD:
+            raise mismatch(f"but {op.name} has no {each.name!r} to give it")
+        else:
+            positional = False
+    if unplaced:
+        raise mismatch(f"which leaves no place for {unplaced[0]!r}")
+    return by_position, by_name

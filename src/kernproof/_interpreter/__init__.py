@@ -1,0 +1,24 @@
+"""Triton's interpreter, mended where it departs from a GPU, and watching every load and store.
+
+It builds on Triton's private API, so `enable` tests it before anything relies on it.
+"""
+
+from functools import cache
+
+from kernproof._interpreter.watch import CannotInterpret, MemoryFault, watch
+
+__all__ = ["CannotInterpret", "MemoryFault", "enable", "watch"]
+
+
+@cache
+def enable() -> None:
+    """From now on, launching a `@triton.jit` kernel in this process interprets it on CPU tensors.
+
+    Unlike TRITON_INTERPRET, this works after the kernel was defined, and leaves it fit for compiling.
+    """
+    from kernproof._interpreter import executor, memory, narrow_floats, selftest
+
+    narrow_floats.install()
+    memory.install()
+    executor.install()
+    selftest.run()

@@ -1,0 +1,93 @@
+"""Turns `triton.language` into its interpreted self for the length of a launch."""
+
+import builtins
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, reduce
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.language.extra import cuda, hip, libdevice
+from triton.runtime import interpreter
+
+from kernproof._interpreter.libdevice import stand_in
+from kernproof._interpreter.memory import KERNEL_MARK
+
+_ABSENT = object()
+_Change = tuple[Any, str, Any, Any]
+
+
+@contextmanager
+def interpreted_language() -> Iterator[None]:
+    changes = _changes()
+    for owner, name, _, patched in changes:
+        setattr(owner, name, patched)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        _undo(changes)
+
+
+@cache
+def interpretable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as Triton rewrites it, with the builtins that its compiler would replace."""
+    rewritten = interpreter.InterpretedFunction(function).rewrite()
+    # Triton defines the rewritten function in the module's globals, and so loses any closure.
+    visible = {**rewritten.__globals__, **inspect.getclosurevars(function).nonlocals}
+    patched = {id(original): replacement for _, _, original, replacement in _changes() if callable(original)}
+    names = {"range": _loop, "min": _either(min, "minimum"), "max": _either(max, "maximum"), KERNEL_MARK: True}
+    names |= {name: patched.get(id(value), value) for name, value in visible.items()}
+    copy = FunctionType(rewritten.__code__, names, rewritten.__name__, rewritten.__defaults__, rewritten.__closure__)
+    copy.__kwdefaults__ = rewritten.__kwdefaults__
+    return copy
+
+
+@cache
+def _changes() -> list[_Change]:
+    """Triton works out its patches anew for every call of a jitted function. Here they are recorded once."""
+    libraries = (libdevice, cuda.libdevice, hip.libdevice)
+    owners = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base, *libraries)
+    before = [dict(vars(owner)) for owner in owners]
+    interpreter._patch_lang(FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
+    tl.range = _loop
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+    for library in libraries:
+        for name, function in inspect.getmembers(library, inspect.isfunction):
+            if function.__module__ == library.__name__:
+                setattr(library, name, stand_in(name))
+    changes = [
+        (owner, name, old.get(name, _ABSENT), new)
+        for owner, old in zip(owners, before, strict=True)
+        for name, new in vars(owner).items()
+        if old.get(name, _ABSENT) is not new
+    ]
+    _undo(changes)
+    return changes
+
+
+def _undo(changes: list[_Change]) -> None:
+    for owner, name, original, _ in changes:
+        if original is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+def _loop(*bounds: Any, step: Any = None, **hints: Any) -> Iterator[Any]:
+    """On a GPU the counter is a tensor as wide as its bounds: it has `.to`, and its products can wrap."""
+    tensors = [interpreter.interpreter_semantic.to_tensor(each) for each in (*bounds, step) if each is not None]
+    dtype = tl.int64 if any(each.dtype.primitive_bitwidth == 64 for each in tensors) else tl.int32
+    for value in builtins.range(*tensors):
+        yield tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
+
+
+def _either(on_numbers: Callable[..., Any], elementwise: str) -> Callable[..., Any]:
+    def choose(*values: Any) -> Any:
+        has_tensor = any(isinstance(each, tl.tensor) for each in values)
+        return reduce(getattr(tl, elementwise), values) if has_tensor else on_numbers(*values)
+
+    return choose

@@ -1,0 +1,110 @@
+"""The interpreter keeps bfloat16 and fp8 as integers, and computes on their bits. This computes on their values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from kernproof._interpreter.watch import CannotInterpret
+
+_NARROW = {
+    "bf16": ml_dtypes.bfloat16,
+    "fp8e4nv": ml_dtypes.float8_e4m3fn,
+    "fp8e4b8": ml_dtypes.float8_e4m3fnuz,
+    "fp8e5": ml_dtypes.float8_e5m2,
+    "fp8e5b16": ml_dtypes.float8_e5m2fnuz,
+}
+
+
+def is_narrow(handle: Any) -> bool:
+    return handle.dtype.scalar.name in _NARROW
+
+
+def to_wide(handle: Any) -> Any:
+    """A narrow float as float32. Anything else is returned as it is."""
+    if not is_narrow(handle):
+        return handle
+    return TensorHandle(handle.data.view(_NARROW[handle.dtype.scalar.name]).astype(np.float32), tl.float32)
+
+
+def from_wide(values: np.ndarray, dtype: Any, toward_zero: bool = False) -> Any:
+    """Casts as a GPU does: to nearest even, and saturating for fp8."""
+    if dtype.name == "fp8e4b15":
+        raise CannotInterpret("float8e4b15")
+    stored = interpreter._get_np_dtype(dtype)
+    real = _NARROW.get(dtype.name, stored)
+    if dtype.is_fp8():
+        largest = float(ml_dtypes.finfo(real).max)
+        values = np.clip(values, -largest, largest)
+    rounded = np.asarray(values).astype(real)
+    if toward_zero:
+        too_large = np.abs(rounded.astype(np.float64)) > np.abs(values)
+        rounded = rounded.view(f"u{rounded.itemsize}") - too_large
+    return TensorHandle(rounded.view(stored), dtype)
+
+
+def install() -> None:
+    builder = interpreter.InterpreterBuilder
+    for name in ("binary_op", "unary_op", "create_clampf", "create_fma"):
+        setattr(builder, name, _on_values(getattr(builder, name)))
+    for owner, name in (
+        (interpreter.ReduceOps, "sum"),
+        (interpreter.ScanOps, "cumsum"),
+        (interpreter.ScanOps, "cumprod"),
+    ):
+        setattr(owner, name, _folded_on_values(getattr(owner, name)))
+    builder.cast_impl = builder.create_fp_to_fp = _cast
+    builder.get_bf16 = lambda self, value: from_wide(np.array([value], np.float32), tl.bfloat16)
+    builder.create_dot = _dot
+    builder.create_atomic_rmw = _atomic(builder.create_atomic_rmw)
+
+
+def _cast(self: Any, source: Any, to: Any, rounding: Any = None) -> Any:
+    return from_wide(to_wide(source).data, to.scalar, toward_zero=getattr(rounding, "name", "") == "RTZ")
+
+
+def _on_values(method: Callable[..., Any]) -> Callable[..., Any]:
+    def mended(self: Any, first: Any, *others: Any) -> Any:
+        if not is_narrow(first):
+            return method(self, first, *others)
+        result = method(self, *(to_wide(each) if isinstance(each, TensorHandle) else each for each in (first, *others)))
+        return (
+            TensorHandle(result.data, tl.int1)
+            if result.data.dtype == bool
+            else from_wide(result.data, first.dtype.scalar)
+        )
+
+    return mended
+
+
+def _folded_on_values(method: Callable[..., Any]) -> Callable[..., Any]:
+    def mended(self: Any, block: Any) -> Any:
+        if not is_narrow(block.handle):
+            return method(self, block)
+        result = method(self, tl.tensor(to_wide(block.handle), block.type.with_element_ty(tl.float32)))
+        return [each.to(block.dtype) for each in result] if isinstance(result, list) else result.to(block.dtype)
+
+    return mended
+
+
+def _dot(self: Any, a: Any, b: Any, accumulator: Any, precision: Any, *rest: Any) -> Any:
+    left, right = to_wide(a).data, to_wide(b).data
+    if a.dtype.scalar.is_fp32() and precision.name == "TF32":  # tensor cores read only ten bits of the mantissa
+        left, right = ((each.view(np.int32) & ~0x1FFF).view(np.float32) for each in (left, right))
+    # Integer products are exact in float64, where numpy has a fast routine for them.
+    wide = np.float32 if accumulator.dtype.scalar.name in ("fp32", "fp16") else np.float64
+    product = np.matmul(left.astype(wide), right.astype(wide)).astype(accumulator.data.dtype)
+    return TensorHandle(product + accumulator.data, accumulator.dtype.scalar)
+
+
+def _atomic(method: Callable[..., Any]) -> Callable[..., Any]:
+    def mended(self: Any, operation: Any, pointers: Any, value: Any, *rest: Any) -> Any:
+        if is_narrow(value) and operation.name != "XCHG":
+            raise CannotInterpret(f"atomic arithmetic on {value.dtype.scalar.name}")
+        return method(self, operation, pointers, value, *rest)
+
+    return mended

@@ -1,0 +1,37 @@
+"""Proves that the mended interpreter computes what a GPU would, on the points where the plain one does not."""
+
+import torch
+import triton
+import triton.language as tl
+
+from kernproof._interpreter.watch import CannotInterpret, MemoryFault
+
+
+@triton.jit
+def _probe(x: tl.tensor, results: tl.tensor) -> None:
+    lanes = tl.arange(0, 16)
+    values = tl.load(x + lanes)
+    narrow = values.to(tl.bfloat16)
+    square = tl.broadcast_to(narrow[:, None], (16, 16))
+    tl.store(results + lanes, narrow.to(tl.float32))
+    tl.store(results + 16 + lanes, (-(narrow + narrow)).to(tl.float32))
+    tl.store(results + 32 + lanes, values.to(tl.float8e4nv).to(tl.float32))
+    tl.store(results + 48 + lanes, tl.sum(square, axis=1).to(tl.float32))
+    tl.store(results + 64 + lanes, tl.max(tl.dot(square, square), axis=1))
+
+
+def run() -> None:
+    bfloat16 = 1.96875 + 2**-7
+    x = torch.full((16,), 1.975, dtype=torch.float32, device="cpu")
+    results = x.new_zeros(5, 16)
+    try:
+        _probe[(1,)](x, results)
+        is_right = results[:, 0].tolist() == [bfloat16, -2 * bfloat16, 2.0, 16 * bfloat16, 16 * bfloat16**2]
+    except Exception as error:
+        raise CannotInterpret(f"the interpreter of Triton {triton.__version__}, which raised {error!r}") from error
+    try:
+        _probe[(1,)](x[:15].clone(), results)
+    except MemoryFault:
+        if is_right:
+            return
+    raise CannotInterpret(f"the interpreter of Triton {triton.__version__}, which fails its self-test")

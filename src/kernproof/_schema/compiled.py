@@ -1,0 +1,56 @@
+"""Each op as a torch operator, so that torch.compile keeps it in the graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kernproof._schema.arguments import Tensor
+from kernproof._schema.op import Op, as_returned, as_tuple
+
+_LIBRARY = torch.library.Library("kernproof", "FRAGMENT")
+
+
+def register(op: Op) -> None:
+    parameters = []
+    for name, kind in op.arguments.items():
+        torch_type = (
+            kind.torch_type if not isinstance(kind, Tensor) else f"Tensor({name}!)" if kind.mutated else "Tensor"
+        )
+        parameters.append(f"{torch_type}{'?' if op.defaults.get(name, ...) is None else ''} {name}")
+    returns = ", ".join("Tensor" for _ in op.results)
+    _LIBRARY.define(f"{op.name}(str backend, bool validate, {', '.join(parameters)}) -> ({returns})")
+
+    def run(backend: str, validate: bool, *values: Any) -> Any:
+        arguments = dict(zip(op.arguments, values, strict=True)) | ({"validate": True} if validate else {})
+        return op.dispatchers[backend](**arguments)
+
+    def shapes_only(backend: str, validate: bool, *values: Any) -> Any:
+        call, results = op.bind(dict(zip(op.arguments, values, strict=True)))
+        return as_returned([torch.empty(shape, dtype=dtype, device=call.device) for shape, dtype in results])
+
+    _LIBRARY.impl(op.name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(op.name, torch.library.fallthrough_kernel, "Autograd")
+    _LIBRARY.impl(op.name, shapes_only, "Meta")
+
+
+def traceable(op: Op, backend: str) -> Callable[..., Any]:
+    """What the compiler traces in place of the eager dispatcher."""
+    operator = getattr(torch.ops.kernproof, op.name).default
+    numbers = tuple(getattr(kind, "number", False) for kind in op.arguments.values())
+
+    def traced(validate: bool, out: Any, *values: Any) -> Any:
+        as_tensors = [
+            values[0].new_full((), value, dtype=torch.float32) if number and isinstance(value, int | float) else value
+            for number, value in zip(numbers, values, strict=True)
+        ]
+        returned = operator(backend, validate, *as_tensors)
+        if out is None:
+            return returned
+        for buffer, result in zip(as_tuple(out), as_tuple(returned), strict=True):
+            if buffer.shape != result.shape or buffer.dtype != result.dtype:
+                raise ValueError("out does not have the shape and dtype of the result")
+            buffer.copy_(result)
+        return out
+
+    return traced

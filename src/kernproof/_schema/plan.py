@@ -1,0 +1,85 @@
+"""What can be decided once for all calls with the same shapes, strides, dtypes and options."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kernproof._errors import ArgumentError
+from kernproof._schema.arguments import Call
+from kernproof._schema.op import Launch, Op
+from kernproof._schema.overlap import byte_span, may_overlap_itself, share_memory
+
+_MAX_REMEMBERED = 256
+
+
+class Plan:
+    """`values` are the op's arguments in order. `check_memory` takes them followed by the caller's buffers."""
+
+    def __init__(
+        self, op: Op, values: Sequence[Any], out: Sequence[Any] | None, choose: Callable[[Op, Call], Launch]
+    ) -> None:
+        count = len(op.arguments)
+        call, self.results = op.bind(dict(zip(op.arguments, values, strict=True)))
+        if out is not None:
+            op.check_out(out, self.results, call.device)
+            values = [*values, *out]
+        self.op = op
+        self.names = [*op.arguments, *(f"out ({name})" for name in op.results)]
+        self.launch = choose(op, call)
+        self.device = call.device
+        self.on_cpu = call.device.type == "cpu"
+        self.sizes = {name: size for name, size in vars(call).items() if name not in op.arguments}
+        self.checks = [
+            (self.names.index(name), kind.values(call))
+            for name, kind in op.tensors.items()
+            if kind.values and getattr(call, name) is not None
+        ]
+        self.checks_values = bool(self.checks or op.check_values)
+        spans = {index: byte_span(value) for index, value in enumerate(values) if isinstance(value, torch.Tensor)}
+        self.spans = [(index, span) for index, span in spans.items() if span]
+        written = [index for index, _ in self.spans if index >= count or self.names[index] in op.mutated]
+        for index in written:
+            if may_overlap_itself(values[index]):
+                raise ArgumentError(f"{self.names[index]} is written to, so its elements must not share memory")
+        self.pairs = [
+            (target, other, -spans[target], span)
+            for target in written
+            for other, span in self.spans
+            if other < target or other not in written
+        ]
+        self.interleaved: set[tuple[int, int, int]] = set()
+        self.safe_addresses: set[tuple[int | None, ...]] = set()
+        self.addressed = [
+            index for index, name in enumerate(self.names[: len(values)]) if index >= count or name in op.tensors
+        ]
+
+    def check_memory(self, values: Sequence[Any]) -> None:
+        addresses = {index: None if values[index] is None else values[index].data_ptr() for index in self.addressed}
+        if len(self.safe_addresses) >= _MAX_REMEMBERED:
+            self.safe_addresses.clear()
+            self.interleaved.clear()
+        self._check_addresses(values, addresses)
+        self.safe_addresses.add(tuple(addresses.values()))
+
+    def _check_addresses(self, values: Sequence[Any], addresses: dict[int, Any]) -> None:
+        for index, span in self.spans:
+            storage = values[index].untyped_storage()
+            if not addresses[index] or addresses[index] + span > storage.data_ptr() + storage.nbytes():
+                raise ArgumentError(f"{self.names[index]} has no memory behind it: was its storage freed?")
+        for target, other, low, high in self.pairs:
+            offset = addresses[target] - addresses[other]
+            if low < offset < high and (target, other, offset) not in self.interleaved:
+                if share_memory(values[target], values[other]):
+                    raise ArgumentError(f"{self.names[target]} is written to, but overlaps {self.names[other]}")
+                self.interleaved.add((target, other, offset))
+
+    def check_values(self, values: Sequence[Any]) -> None:
+        try:
+            for index, check in self.checks:
+                if complaint := check(values[index]):
+                    raise ArgumentError(f"{self.names[index]}{complaint}")
+            if self.op.check_values:
+                self.op.check_values(Call(**dict(zip(self.op.arguments, values, strict=True)), **self.sizes))
+        except ArgumentError as error:
+            raise ArgumentError(f"{self.op.name}: {error}") from None
