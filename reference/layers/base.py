@@ -1,0 +1,54 @@
+"""What all layers share: a name, an `ops` object and a tensor-parallel group."""
+
+from copy import deepcopy
+from importlib import import_module
+from typing import Any, Self
+
+from torch import nn
+
+from kernproof.reference.layers.group import Group
+from kernproof.reference.layers.parallel_state import get_tp_group
+from kernproof.reference.layers.shards import Span
+
+
+def ops_or_reference(ops: Any) -> Any:
+    # Imported late, since the list of ops imports packages that build on these layers.
+    return import_module("kernproof.reference.ops") if ops is None else ops
+
+
+class Layer(nn.Module):
+    """`ops` is anything with the ops as attributes: the reference (the default), `kernproof.ops`, or a wrapper."""
+
+    def __init__(self, prefix: str = "", ops: Any = None, disable_tp: bool = False) -> None:
+        super().__init__()
+        self.prefix = prefix
+        self.ops = ops_or_reference(ops)
+        self.tp_group = Group() if disable_tp else get_tp_group()
+        self.tp_rank, self.tp_size = self.tp_group.rank_in_group, self.tp_group.world_size
+
+    @property
+    def label(self) -> str:
+        return self.prefix or type(self).__name__
+
+    def share(self, total: int, what: str) -> Span:
+        """This rank's even share of an axis."""
+        if total < 0 or total % self.tp_size:
+            raise ValueError(f"{self.label}: {what} is {total}, which {self.tp_size} rank(s) cannot share evenly")
+        length = total // self.tp_size
+        return Span(total, self.tp_rank * length, length)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy shares `ops`, and its parameters keep their loaders, which torch would drop."""
+        memo[id(self.ops)] = self.ops
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(deepcopy(self.__getstate__(), memo))
+        for name, parameter in self.named_parameters(recurse=False):
+            vars(twin.get_parameter(name)).update(deepcopy(vars(parameter), memo))
+        return twin
+
+
+def process_weights_after_loading(model: nn.Module) -> None:
+    """Let each layer's `quant_method` prepare its weights. Call it once they are all loaded."""
+    for module in model.modules():
+        if (method := vars(module).get("quant_method")) is not None:
+            method.process_weights_after_loading(module)

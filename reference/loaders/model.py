@@ -1,0 +1,102 @@
+"""Build a model by the name of its architecture, and fill it from a checkpoint."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+
+from kernproof.reference.layers.base import process_weights_after_loading
+from kernproof.reference.loaders.auto import listing, unloaded_parameters
+from kernproof.reference.loaders.checkpoint import Checkpoint, CheckpointError, read_json
+from kernproof.reference.loaders.config import ModelConfig
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_REGISTERED: dict[str, Callable[..., nn.Module]] = {}
+
+
+def register_model(architecture: str, model_cls: Callable[..., nn.Module]) -> None:
+    """`model_cls(vllm_config=..., prefix=...)` must give a module with a `load_weights` method."""
+    _REGISTERED[architecture] = model_cls
+
+
+def init_vllm_registered_model(
+    vllm_config: ModelConfig,
+    *,
+    prefix: str = "",
+    hf_config: Mapping[str, Any] | None = None,
+    architectures: Sequence[str] | None = None,
+) -> nn.Module:
+    """Build the first known architecture, with unwritten weights. An inner model passes its own `hf_config`."""
+    config = vllm_config if hf_config is None else replace(vllm_config, hf_config=hf_config)
+    named = architectures or config.hf_config.get("architectures") or []
+    names = list(named) if isinstance(named, list | tuple) else [named]
+    # Imported late, since the models are built on this package.
+    llama = import_module("kernproof.reference.models").LlamaForCausalLM
+    known = {"LlamaForCausalLM": llama, "MistralForCausalLM": llama} | _REGISTERED
+    for name in map(str, names):
+        if name in known:
+            config = replace(config, hf_config={**config.hf_config, "architectures": names})
+            return known[name](vllm_config=config, prefix=prefix)
+    raise ValueError(
+        f"unknown architecture {', '.join(map(str, names)) or '(none is named)'}. Known: {', '.join(known)}"
+    )
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    ops: Any = None,
+) -> Any:
+    """This rank's part of the model in a folder or on the hub, ready to run. `dtype` is the checkpoint's by default.
+
+    A tensor with no place in the model, or a parameter that the checkpoint leaves unwritten, is an error.
+    """
+    if dtype not in (None, *_DTYPES.values()):
+        raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, got {dtype!r}")
+    checkpoint = Checkpoint(source)
+    config_file = checkpoint.folder / "config.json"
+    hf_config = read_json(config_file)
+    try:
+        config = ModelConfig(hf_config, dtype or _stored_dtype(hf_config), None, ops)
+        with torch.device(device) if device else nullcontext():
+            model = init_vllm_registered_model(config)
+    except ValueError as error:
+        raise CheckpointError(f"{config_file}: {error}") from error
+    if missing := unloaded_parameters(model, _fill(model, checkpoint)):
+        raise CheckpointError(f"{checkpoint.folder} has no weights for {listing(missing)}")
+    try:
+        process_weights_after_loading(model)
+    except ValueError as error:
+        raise CheckpointError(f"{checkpoint.folder}: {error}") from error
+    return model.eval()
+
+
+def _stored_dtype(hf_config: Mapping[str, Any]) -> torch.dtype:
+    name = str(hf_config.get("dtype") or hf_config.get("torch_dtype") or "float32").lower().removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ValueError(f"the dtype must be {', '.join(_DTYPES)}, got {name!r}")
+    return _DTYPES[name]
+
+
+def _fill(model: Any, checkpoint: Checkpoint) -> set[str]:
+    where = str(checkpoint.folder)
+
+    def weights() -> Iterator[tuple[str, torch.Tensor]]:
+        nonlocal where
+        for name, tensor in checkpoint:
+            where = f"{checkpoint.files[name]}, tensor {name}"
+            yield name, tensor
+
+    try:
+        return model.load_weights(weights())
+    except CheckpointError:
+        raise
+    except ValueError as error:
+        raise CheckpointError(f"{where}: {error}") from error

@@ -1,0 +1,177 @@
+"""Llama, on flat batches of tokens, for any number of tensor-parallel ranks and pipeline stages."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.nn.functional import silu
+
+from kernproof.reference.layers import (
+    Attention,
+    AttentionMetadata,
+    LogitsProcessor,
+    MergedColumnParallelLinear,
+    ParallelLMHead,
+    QKVParallelLinear,
+    RMSNorm,
+    RotaryEmbedding,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+    get_pp_group,
+)
+from kernproof.reference.loaders import (
+    AutoWeightsLoader,
+    IntermediateTensors,
+    ModelConfig,
+    PPMissingLayer,
+    WeightsMapper,
+    make_empty_intermediate_tensors_factory,
+    make_layers,
+    maybe_prefix,
+)
+from kernproof.reference.loaders.mapper import Weights
+from kernproof.reference.models.llama_config import LlamaConfig
+
+
+def _options(build: ModelConfig, prefix: str) -> dict[str, Any]:
+    return {"params_dtype": build.dtype, "quant_config": build.quant_config, "ops": build.ops, "prefix": prefix}
+
+
+def _has_vocabulary(config: LlamaConfig) -> tuple[bool, bool]:
+    """Whether this stage builds (the embedding, the head). A tied pair may be stored under either name."""
+    first, last = get_pp_group().is_first_rank, get_pp_group().is_last_rank
+    return (first or last, first or last) if config.tie_word_embeddings else (first, last)
+
+
+class LlamaMLP(nn.Module):
+    def __init__(self, config: LlamaConfig, build: ModelConfig, prefix: str) -> None:
+        super().__init__()
+        hidden, width, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        self.gate_up_proj = MergedColumnParallelLinear(
+            hidden, [width, width], bias, **_options(build, f"{prefix}.gate_up_proj")
+        )
+        self.down_proj = RowParallelLinear(width, hidden, bias, **_options(build, f"{prefix}.down_proj"))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gate, up = self.gate_up_proj(x)[0].chunk(2, dim=-1)
+        return self.down_proj(silu(gate) * up)[0]
+
+
+class LlamaAttention(nn.Module):
+    def __init__(self, config: LlamaConfig, build: ModelConfig, prefix: str) -> None:
+        super().__init__()
+        hidden, size, heads = config.hidden_size, config.head_dim, config.num_attention_heads
+        self.qkv_proj = qkv = QKVParallelLinear(
+            *(hidden, size, heads, config.num_key_value_heads, config.attention_bias),
+            **_options(build, f"{prefix}.qkv_proj"),
+        )
+        self.sizes = qkv.output_partition_sizes
+        self.rotary_emb = RotaryEmbedding(size, config.rope_theta, config.rope_scaling)
+        self.attn = Attention(
+            *(qkv.num_heads, size, size**-0.5, qkv.num_kv_heads),
+            per_layer_sliding_window=config.sliding_window,
+            prefix=f"{prefix}.attn",
+            ops=build.ops,
+        )
+        self.o_proj = RowParallelLinear(
+            heads * size, hidden, config.attention_bias, **_options(build, f"{prefix}.o_proj")
+        )
+
+    def forward(self, positions: torch.Tensor, x: torch.Tensor, metadata: AttentionMetadata | None) -> torch.Tensor:
+        query, key, value = self.qkv_proj(x)[0].split(self.sizes, dim=-1)
+        query, key = self.rotary_emb(positions, query, key)
+        return self.o_proj(self.attn(query, key, value, metadata))[0]
+
+
+class LlamaDecoderLayer(nn.Module):
+    def __init__(self, config: LlamaConfig, build: ModelConfig, prefix: str) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, build.dtype)
+        self.self_attn = LlamaAttention(config, build, f"{prefix}.self_attn")
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, build.dtype)
+        self.mlp = LlamaMLP(config, build, f"{prefix}.mlp")
+
+    def forward(self, positions: torch.Tensor, x: torch.Tensor, metadata: AttentionMetadata | None) -> torch.Tensor:
+        x = x + self.self_attn(positions, self.input_layernorm(x), metadata)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class LlamaModel(nn.Module):
+    def __init__(self, config: LlamaConfig, build: ModelConfig, prefix: str) -> None:
+        super().__init__()
+        self.embed_tokens: Any = PPMissingLayer()
+        if _has_vocabulary(config)[0]:
+            options = _options(build, f"{prefix}.embed_tokens")
+            self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size, **options)
+        self.start_layer, self.end_layer, self.layers = make_layers(
+            config.num_hidden_layers, lambda prefix: LlamaDecoderLayer(config, build, prefix), f"{prefix}.layers"
+        )
+        last = get_pp_group().is_last_rank
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, build.dtype) if last else PPMissingLayer()
+
+    def forward(self, positions: torch.Tensor, x: torch.Tensor, metadata: AttentionMetadata | None) -> torch.Tensor:
+        for index in range(self.start_layer, self.end_layer):
+            x = self.layers[index](positions, x, metadata)
+        return self.norm(x)
+
+
+class LlamaForCausalLM(nn.Module):
+    packed_modules_mapping: ClassVar = {
+        "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+        "gate_up_proj": ["gate_proj", "up_proj"],
+    }
+    hf_to_vllm_mapper: ClassVar = WeightsMapper(
+        orig_to_new_stacked={
+            "q_proj": ("qkv_proj", "q"),
+            "k_proj": ("qkv_proj", "k"),
+            "v_proj": ("qkv_proj", "v"),
+            "gate_proj": ("gate_up_proj", 0),
+            "up_proj": ("gate_up_proj", 1),
+        }
+    )
+
+    def __init__(self, vllm_config: ModelConfig, prefix: str = "") -> None:
+        super().__init__()
+        self.config = config = LlamaConfig.read(vllm_config.hf_config)
+        self.vllm_config, self.pp_group = vllm_config, get_pp_group()
+        self.model = LlamaModel(config, vllm_config, maybe_prefix(prefix, "model"))
+        self.lm_head: Any = PPMissingLayer()
+        if _has_vocabulary(config)[1]:
+            options = _options(vllm_config, maybe_prefix(prefix, "lm_head"))
+            self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size, **options)
+            if config.tie_word_embeddings:
+                self.lm_head.tie_weights(self.model.embed_tokens)
+        self.logits_processor = LogitsProcessor(config.vocab_size)
+        self.make_empty_intermediate_tensors = make_empty_intermediate_tensors_factory(
+            ["hidden_states"], config.hidden_size
+        )
+
+    def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.model.embed_tokens(input_ids)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        positions: torch.Tensor,
+        intermediate_tensors: IntermediateTensors | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+        metadata: AttentionMetadata | None = None,
+    ) -> torch.Tensor | IntermediateTensors:
+        """Hidden states [tokens, hidden] on the last stage, and what the next stage needs on the others.
+
+        Without `metadata`, the tokens are one whole sequence and no cache is used.
+        """
+        if self.pp_group.is_first_rank:
+            x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        elif intermediate_tensors is None:
+            raise ValueError("a stage after the first needs the intermediate_tensors of the one before it")
+        else:
+            x = intermediate_tensors["hidden_states"]
+        x = self.model(positions, x, metadata)
+        return x if self.pp_group.is_last_rank else IntermediateTensors({"hidden_states": x})
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return self.logits_processor(self.lm_head, hidden_states)
+
+    def load_weights(self, weights: Weights) -> set[str]:
+        return AutoWeightsLoader(self).load_weights(weights, mapper=self.hf_to_vllm_mapper)
