@@ -34,13 +34,13 @@ class Checkpoint:
         self.files: dict[str, Path] = {}
         """The file of each tensor."""
         index = path / _INDEX
-        listed = _read_index(index) if index.exists() else None
+        listed = _read_index(index) if os.path.lexists(index) else None
         if listed is not None:
             files = sorted(set(listed.values()))
         else:
             files = _unindexed_files(path) if path.is_dir() else [path]
         for file in files:
-            if listed is not None and not file.is_file():
+            if listed is not None and not os.path.isfile(file):
                 name = next(name for name in listed if listed[name] == file)
                 raise CheckpointError(f"{file} is missing, though {_INDEX} puts {name} there")
             with _open(file) as tensors:
@@ -73,7 +73,7 @@ class Checkpoint:
 def read_json(file: Path) -> dict[str, Any]:
     """An object of at most 100 MB, in UTF-8 or UTF-16, with or without a byte order mark."""
     try:
-        if not file.is_file():
+        if not os.path.isfile(file):
             raise ValueError("there is no such file")
         if file.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"it is larger than {MAX_JSON_BYTES} bytes")
@@ -141,7 +141,7 @@ def _unindexed_files(folder: Path) -> list[Path]:
 
 
 def _open(file: Path) -> Any:
-    if not file.is_file():
+    if not os.path.isfile(file):
         raise CheckpointError(f"{file} is not a regular file")
     try:
         return safe_open(file, framework="pt")

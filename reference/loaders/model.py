@@ -69,6 +69,8 @@ def load_model(
             model = init_vllm_registered_model(config)
     except ValueError as error:
         raise CheckpointError(f"{config_file}: {error}") from error
+    except RuntimeError as error:  # the allocator's
+        raise CheckpointError(f"cannot build the model of {config_file}: {error}") from error
     if missing := unloaded_parameters(model, _fill(model, checkpoint)):
         raise CheckpointError(f"{checkpoint.folder} has no weights for {listing(missing)}")
     try:
