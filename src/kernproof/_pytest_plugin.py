@@ -1,0 +1,69 @@
+"""Options of the conformance suite. pytest loads this in every project, so it imports torch only when asked to."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("kernproof")
+    group.addoption("--kernproof-profile", metavar="NAME", default="full", help="quick, full or nightly")
+    group.addoption("--kernproof-seed", metavar="N", type=int, default=0, help="another seed gives other cases")
+    group.addoption("--kernproof-known", metavar="FILE", action="append", default=[], help="a file of known failures")
+    group.addoption("--kernproof-weights", metavar="DIR|HUB-NAME", help="also check on this checkpoint's tensors")
+    group.addoption("--kernproof-op", metavar="NAME", action="append", default=[], help="only this op; also --op")
+    group.addoption("--kernproof-backend", metavar="NAME", action="append", default=[], help="also --backend")
+
+
+def pytest_load_initial_conftests(args: list[str]) -> None:
+    """Other projects have a --backend of their own, so the short names exist only where the suite is being run."""
+    if any("conformance" in each for each in args) or _is_in_a_checkout():
+        for name in ("op", "backend"):
+            args[:] = [f"--kernproof-{each[2:]}" if each.partition("=")[0] == f"--{name}" else each for each in args]
+
+
+def _is_in_a_checkout() -> bool:
+    return any(Path(folder, "test_kernels.py").exists() for folder in (".", "conformance"))
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """A test that takes `kernproof_op` or `kernproof_backend` runs for each one that was chosen."""
+    if "kernproof_op" in metafunc.fixturenames:
+        metafunc.parametrize("kernproof_op", chosen(metafunc.config, "op"))
+    if "kernproof_backend" in metafunc.fixturenames:
+        metafunc.parametrize("kernproof_backend", chosen(metafunc.config, "backend"), scope="module")
+
+
+def chosen(config: pytest.Config, what: str) -> list[str]:
+    from kernproof._backends import all_backends
+    from kernproof._schema import all_ops
+
+    return config.getoption(f"--kernproof-{what}") or list(all_ops() if what == "op" else all_backends())
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("--kernproof-op") or config.getoption("--kernproof-backend"):
+        from kernproof._errors import UsageError
+        from kernproof._harness.peers import named_subject
+        from kernproof._schema import find_op
+
+        try:
+            for name in config.getoption("--kernproof-op"):
+                find_op(name)
+            for name in config.getoption("--kernproof-backend"):
+                named_subject(name)
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """With --op or --backend, only the tests that are about one of them run."""
+    wanted = [f"kernproof_{what}" for what in ("op", "backend") if config.getoption(f"--kernproof-{what}")]
+    if dropped := [item for item in items if not _takes(item, wanted)]:
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = [item for item in items if _takes(item, wanted)]
+
+
+def _takes(item: pytest.Item, fixtures: Iterable[str]) -> bool:
+    return all(name in getattr(item, "fixturenames", ()) for name in fixtures)

@@ -33,10 +33,12 @@ class Kernel:
                 raise unknown(f"convention of {op.name}", name, op.conventions)
             self.conventions[name] = setting = op.conventions[name].parse(given)
             self.defaults |= op.conventions[name].defaults.get(setting, {})
-        self._by_position, self._by_name = _match(op, _parameters(function))
+        parameters = _parameters(function)
+        self._by_position, self._by_name = _match(op, parameters)
         named = {*self._by_position, *self._by_name}
         self.options = frozenset(named & op.defaults.keys())
         self.takes_out = bool(op.results) and ("out" in named or named >= set(op.results))
+        self.needs_out = self.takes_out and not any(each.name == "out" and each.default is None for each in parameters)
 
     def bind(self, arguments: Mapping[str, Any], out: Sequence[torch.Tensor]) -> Callable[[], Any]:
         """The call, ready to be made. Whatever the kernel prepares once is done here."""

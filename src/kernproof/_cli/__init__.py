@@ -1,0 +1,32 @@
+"""The `kernproof` command."""
+
+import sys
+
+import typer
+
+from kernproof._cli import bench, check, listing, mutants, report
+from kernproof._errors import UsageError
+from kernproof._report.terminal import console, plain
+
+app = typer.Typer(
+    help="Tells whether an LLM-inference kernel is right, and how fast it is.",
+    epilog="Exit 0: all that ran passed. Exit 1: a failure or crash. Exit 2: bad usage, or nothing ran.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("list")(listing.list_ops)
+app.command()(check.check)
+app.command()(check.replay)
+app.command()(bench.bench)
+app.command()(report.report)
+app.command()(mutants.mutants)
+
+
+def main() -> None:
+    try:
+        app(prog_name="kernproof")
+    except UsageError as error:
+        console(stderr=True).print(plain(f"kernproof: {error}", "red"), soft_wrap=True)
+        sys.exit(2)

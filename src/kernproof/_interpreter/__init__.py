@@ -1,6 +1,6 @@
 """Triton's interpreter, mended where it departs from a GPU, and watching every load and store.
 
-It builds on Triton's private API, so `enable` tests it before anything relies on it.
+It builds on Triton's private API, so it tests itself before the first launch.
 """
 
 from functools import cache
@@ -16,9 +16,8 @@ def enable() -> None:
 
     Unlike TRITON_INTERPRET, this works after the kernel was defined, and leaves it fit for compiling.
     """
-    from kernproof._interpreter import executor, memory, narrow_floats, selftest
+    from kernproof._interpreter import executor, memory, narrow_floats
 
     narrow_floats.install()
     memory.install()
     executor.install()
-    selftest.run()

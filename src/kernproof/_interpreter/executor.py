@@ -13,7 +13,7 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from kernproof._interpreter import memory
+from kernproof._interpreter import memory, selftest
 from kernproof._interpreter.language import interpretable, interpreted_language
 from kernproof._interpreter.watch import CannotInterpret, watch
 
@@ -37,6 +37,8 @@ def install() -> None:
 def _run(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **options: Any) -> None:
     if warmup:
         return
+    if kernel.fn.__module__ != selftest.__name__:
+        selftest.run()
     signature = _signature(kernel.fn)
     bound = signature.bind(*args, **{name: value for name, value in options.items() if name in signature.parameters})
     bound.apply_defaults()

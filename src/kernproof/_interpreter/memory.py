@@ -82,7 +82,7 @@ def _filler(pointers: Any, other: Any) -> Any:
     site = _site()
     watch.filled[site] = other is not None
     dtype, shape = pointers.get_element_ty(), pointers.data.shape
-    if watch.refill and watch.refill[0] == site:
+    if watch.refill and (watch.refill[0] == site or (not watch.refill[0] and other is None)):
         return from_wide(np.full(shape, watch.refill[1]), dtype)
     if other is not None:
         return other

@@ -1,5 +1,7 @@
 """Proves that the mended interpreter computes what a GPU would, on the points where the plain one does not."""
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -20,6 +22,7 @@ def _probe(x: tl.tensor, results: tl.tensor) -> None:
     tl.store(results + 64 + lanes, tl.max(tl.dot(square, square), axis=1))
 
 
+@cache
 def run() -> None:
     bfloat16 = 1.96875 + 2**-7
     x = torch.full((16,), 1.975, dtype=torch.float32, device="cpu")

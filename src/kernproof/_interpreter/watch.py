@@ -33,7 +33,7 @@ class Watch:
     filled: dict[str, bool] = field(default_factory=dict)
     """The loads that had masked lanes, by file and line, and whether each has an `other`."""
     refill: tuple[str, float] | None = None
-    """One of those loads, and a filler to try in it."""
+    """One of those loads ("" for all that lack `other`), and a filler to try in it."""
 
 
 watch = Watch()

@@ -1,0 +1,88 @@
+"""kv_write in plain torch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kernproof.conformance.mutants import right, slips, wrong
+
+Write = Callable[[Tensor, Tensor, Tensor], None]
+"""Writes one source into one cache, by slots."""
+
+
+def _for_both(write: Write) -> Callable[..., None]:
+    def candidate(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
+        write(key, key_cache, slots)
+        write(value, value_cache, slots)
+
+    return candidate
+
+
+def _put(source: Tensor, cache: Tensor, slots: Tensor) -> None:
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = source
+
+
+def scatters(source: Tensor, cache: Tensor, slots: Tensor) -> None:
+    tokens = (slots >= 0).nonzero()[:, 0]
+    _put(source.index_select(0, tokens), cache, slots[tokens])
+
+
+def loops_over_tokens(source: Tensor, cache: Tensor, slots: Tensor) -> None:
+    for token, slot in enumerate(slots.tolist()):
+        if slot != -1:
+            cache[divmod(slot, cache.shape[1])].copy_(source[token])
+
+
+def sorts_by_slot(source: Tensor, cache: Tensor, slots: Tensor) -> None:
+    ordered, tokens = slots.long().sort()
+    padding = int((ordered < 0).sum())
+    _put(source[tokens[padding:]], cache, ordered[padding:])
+
+
+def _offsets_in_32_bits(source: Tensor, cache: Tensor, slots: Tensor) -> None:
+    for token, slot in enumerate(slots.tolist()):
+        if slot >= 0:
+            slips.row_by_32_bit_offset(cache, slot // cache.shape[1])[slot % cache.shape[1]] = source[token]
+
+
+def _shift_for_division(source: Tensor, cache: Tensor, slots: Tensor) -> None:
+    size = cache.shape[1]
+    scatters(source, cache, torch.where(slots < 0, slots, slots // size * size + (slots % size & size - 1)))
+
+
+def _up_to(columns: Callable[[int], int]) -> Write:
+    return lambda source, cache, slots: scatters(
+        source[..., : columns(source.shape[2])], cache[..., : columns(source.shape[2])], slots
+    )
+
+
+_FAULTS: dict[str, Write] = {
+    "minus_one_is_the_last_slot": _put,
+    "minus_one_is_slot_zero": lambda source, cache, slots: _put(source, cache, slots.clamp(min=0)),
+    "skips_slot_zero": lambda source, cache, slots: scatters(source, cache, slots.masked_fill(slots == 0, -1)),
+    "stops_at_the_first_padding": lambda source, cache, slots: scatters(
+        source, cache, slots.masked_fill((slots < 0).cumsum(0) > 0, -1)
+    ),
+    "block_size_is_a_power_of_two": _shift_for_division,
+    "offsets_in_32_bits": _offsets_in_32_bits,
+    "skips_the_tail": _up_to(lambda width: width // 8 * 8),
+    "heads_of_at_most_256": _up_to(lambda width: 256),
+    "ignores_the_token_stride": lambda source, cache, slots: scatters(slips.as_if_contiguous(source), cache, slots),
+    "ignores_the_cache_strides": lambda source, cache, slots: scatters(source, slips.as_if_contiguous(cache), slots),
+    "ignores_the_slot_stride": lambda source, cache, slots: scatters(source, cache, slips.as_if_contiguous(slots)),
+    "copies_through_float16": lambda source, cache, slots: scatters(source.half().to(source.dtype), cache, slots),
+    "loses_negative_zero": lambda source, cache, slots: scatters(source + 0.0, cache, slots),
+}
+
+for _name, _write in _FAULTS.items():
+    wrong("kv_write", _name)(_for_both(_write))
+for _right in (scatters, loops_over_tokens, sorts_by_slot):
+    right("kv_write", _right.__name__)(_for_both(_right))
+
+
+@wrong("kv_write")
+def value_by_the_strides_of_key(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+) -> None:
+    _for_both(scatters)(key, value.as_strided(key.shape, key.stride()), key_cache, value_cache, slots)

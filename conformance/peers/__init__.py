@@ -1,0 +1,47 @@
+"""Other libraries' kernels as candidates, to check them and to time ours against. None is a dependency."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import Any
+
+Adapter = Callable[[], Callable[..., Any]]
+"""Imports the library and returns a candidate. It runs in a process of its own, so it may change that process."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    op: str
+    adapter: Adapter
+    package: str
+    timed_only: bool
+    is_mark: bool
+
+
+_PEERS: list[Peer] = []
+
+
+def peer(
+    name: str, op: str, *, package: str, timed_only: bool = False, is_mark: bool = False
+) -> Callable[[Adapter], Adapter]:
+    """Register an adapter. `package` is the distribution whose version is reported.
+
+    `timed_only` keeps it out of `check --peers`, as for torch.compile, which would compile every case anew.
+    A mark does only part of the op's job: it is timed for scale, is never judged, and is no speedup's base.
+    """
+
+    def register(adapter: Adapter) -> Adapter:
+        _PEERS.append(Peer(name, op, adapter, package, timed_only or is_mark, is_mark))
+        return adapter
+
+    return register
+
+
+@cache
+def all_peers() -> list[Peer]:
+    for module in iter_modules(__path__):
+        import_module(f"{__name__}.{module.name}")
+    return _PEERS

@@ -1,0 +1,144 @@
+"""quant_int8 and quant_fp8."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from kernproof._harness import PATTERNS, Case, Choice, Draw, FloatType, Recipe, Size, Spec, Traffic, exact, require
+from kernproof._harness.fields import Field
+from kernproof._schema import Call, Result
+from kernproof.conformance.specs.quant_contract import as_seen, check_codes, check_dynamic_scales, is_power_of_two
+from kernproof.conformance.specs.quant_values import on_boundaries
+from kernproof.reference.formats import FORMATS, INT8, Format, IntFormat, decode, format_of
+from kernproof.reference.quant.groups import Groups
+from kernproof.reference.quant.symmetric import groups_of
+
+_FIELDS: dict[str, Field] = {
+    "M": Size(65537, interpreted=130, usual=12),
+    "K": Size(131072, least=1, usual=300),
+    "dtype": FloatType(),
+    "values": Choice(*PATTERNS, "ties", "near_ties", "weights"),
+    "scale": Choice("dynamic", "tensor", "row", "group", option="scale"),
+    "group_size": Choice("row", 128, 32, 16, 64, 256, 1, 3, 24, 1000, option="group_size"),
+    "group_rows": Choice(1, 128, 2, 5, option="group_rows"),
+    "per_tensor": Choice("no", "yes", option="per_tensor"),
+}
+
+
+class Symmetric(Spec):
+    fields = _FIELDS
+    fixed = (
+        "M=2048,K=4096,dtype=bf16",
+        "M=16,K=14336,dtype=f16,values=outliers,x.layout=spaced,then=threads",
+        "M=300,K=7168,dtype=bf16,values=scaled,group_size=128,then=threads",
+        "M=576,K=1536,dtype=bf16,values=outliers,group_size=128,group_rows=128",
+        "M=577,K=1531,dtype=f32,values=outliers,per_tensor=yes,then=threads",
+    )
+    typical = tuple(
+        f"M={M},K={K},dtype={dtype}" for M, K in ((1, 1024), (32, 4096)) for dtype in ("f32", "f16", "bf16")
+    )
+    benchmarks: ClassVar = {"2048x4096": "M=2048,K=4096,dtype=bf16", "16x4096": "M=16,K=4096,dtype=bf16"}
+    batched = ("x", "scale")
+
+    def format(self, recipe: Recipe) -> Format:
+        return INT8
+
+    def settle(self, recipe: Recipe) -> Recipe:
+        if recipe.group_size != "row" or recipe.group_rows != 1:
+            recipe = recipe.but(per_tensor="no")
+        multiple = 1 if recipe.group_size == "row" else recipe.group_size
+        return recipe.but(K=-(-recipe.K // multiple) * multiple)
+
+    def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
+        options = {
+            "group_size": recipe.group_size,
+            "group_rows": recipe.group_rows,
+            "per_tensor": recipe.per_tensor == "yes",
+        }
+        options = {name: value for name, value in options.items() if recipe[name] != _FIELDS[name].default}
+        size = options.get("group_size", recipe.K)
+        runs, dtype, to = (recipe.M * recipe.K // size, size), recipe.torch_dtype(), self.format(recipe)
+        groups = Groups.of(
+            torch.Size((recipe.M, recipe.K)), options.get("group_size"), recipe.group_rows, recipe.per_tensor == "yes"
+        )
+        if recipe.values in ("ties", "near_ties"):
+            x = on_boundaries(draw, runs, dtype, to, exact=recipe.values == "ties")[0]
+        else:
+            x = draw.floats((recipe.M, recipe.K) if recipe.values == "weights" else runs, dtype, recipe.values)
+        x = x.view(recipe.M, recipe.K)
+        if recipe.scale != "dynamic":
+            options["scale"] = _static_scale(recipe, draw, groups.amax(x.double().nan_to_num(0, 0, 0)) / to.max)
+        return {"x": x, **options}
+
+    def accept(self, given: Call, results: Sequence[torch.Tensor], wanted: Sequence[Result]) -> Sequence[torch.Tensor]:
+        """A static scale may come back as it was given."""
+        codes, scales = results
+        if given.scale is not None and (
+            scales.shape == given.scale.shape or scales.numel() == 1 == given.scale.numel()
+        ):
+            return codes, scales.reshape(given.scale.shape).expand(wanted[1].shape).contiguous()
+        return results
+
+    def judge(self, case: Case) -> None:
+        given, conventions, scales = case.given, case.conventions, case.got.scales
+        to, groups = format_of(case.got.codes.dtype), groups_of(given)
+        x = as_seen(given.x, conventions)
+        codes = decode(case.got.codes, to)
+        amax = groups.amax(x)
+        if isinstance(to, IntFormat):
+            to = replace(to, min=int(conventions["int8_min"]))
+
+        if given.scale is None:
+            exact_ties = check_dynamic_scales(scales, amax, conventions.get("int8_divisor", to.max), conventions)
+        else:
+            exact("scales", scales, given.scale.expand(groups.shape).contiguous())
+            exact_ties = is_power_of_two(scales)
+        free = groups.spread(~amax.isfinite())
+        quotient = (x / groups.spread(scales.double())).masked_fill_(x == 0, 0.0)
+        check_codes(
+            "codes", codes, quotient, to, exact_ties=groups.spread(exact_ties), free=free, ties=conventions["ties"]
+        )
+
+        if "shows_nonfinite" in case.properties and not amax.isfinite().all():
+            if given.scale is not None and isinstance(to, IntFormat):
+                require("codes", "must be 0 for NaN", ~x.isnan() | (codes == 0), codes)
+            else:
+                shows = ~scales.isfinite() | ~groups.amax(codes).isfinite()
+                require("scales", "or codes must show a group's NaN or inf", amax.isfinite() | shows, scales)
+
+    def rows_are_independent(self, recipe: Recipe) -> bool:
+        return recipe.per_tensor == "no" and recipe.group_rows == 1
+
+    def from_weights(self, rows: int, columns: int, dtype: str) -> str:
+        return f"M={rows},K={columns},dtype={dtype},values=weights"
+
+    def traffic(self, recipe: Recipe) -> Traffic:
+        return Traffic(recipe.M * recipe.K * (recipe.torch_dtype().itemsize + 1))
+
+
+def _static_scale(recipe: Recipe, draw: Draw, fitting: torch.Tensor) -> torch.Tensor:
+    """Around the scale that fits, and at times so small that x / scale is past every integer type."""
+    if recipe.scale != "group":
+        fitting = fitting[:, :1] if recipe.scale == "row" else fitting[:1, :1] if fitting.numel() else torch.ones(1, 1)
+    factors = (
+        [1.0, 1.0, 0.5, 2.0] if recipe.values in ("ties", "near_ties") else [1.0, 0.9, 0.3, 1.7, 2.0**-9, 2.0**-30]
+    )
+    scale = torch.where(fitting > 0, fitting, 1.0) * draw.among(factors, fitting.shape)
+    return scale.clamp(2.0**-126, 2.0**126).float()
+
+
+class QuantInt8(Symmetric):
+    name = "quant_int8"
+
+
+class QuantFp8(Symmetric):
+    name = "quant_fp8"
+    fields: ClassVar = {**_FIELDS, "format": Choice("e4m3fn", "e4m3fnuz", "e5m2", option="dtype")}
+
+    def format(self, recipe: Recipe) -> Format:
+        return FORMATS[recipe.format]
+
+    def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
+        return super().build(recipe, draw) | ({} if recipe.format == "e4m3fn" else {"dtype": self.format(recipe).dtype})

@@ -1,0 +1,28 @@
+"""The suite itself, held against kernels whose verdict is known. `kernproof mutants --seeds 5` is the long form."""
+
+from kernproof._harness.api import report
+from kernproof._harness.mutation import check_variant
+from kernproof.conformance.mutants import all_variants
+from kernproof.conformance.mutants.any_op import SPOILS
+
+
+def variants(op, *, right):
+    return [each for each in all_variants() if each.op == op and each.is_right == right]
+
+
+def test_every_wrong_kernel_is_caught(kernproof_op, pytestconfig):
+    wrong = variants(kernproof_op, right=False)
+    seed = pytestconfig.getoption("--kernproof-seed")
+
+    assert len(wrong) >= 10 + len(SPOILS)
+    assert [each.name for each in wrong if not check_variant(each, "full", seed).failed] == []
+
+
+def test_no_right_kernel_fails(kernproof_op, pytestconfig):
+    right = variants(kernproof_op, right=True)
+    profile = "full" if pytestconfig.getoption("--kernproof-profile") == "nightly" else "quick"
+
+    rows = [check_variant(each, profile, pytestconfig.getoption("--kernproof-seed")) for each in right]
+
+    assert len(right) >= 3
+    assert [report(row) for row in rows if row.status != "pass"] == []

@@ -1,0 +1,3 @@
+from kernproof._cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Timing: every contestant is checked first, timed in turns with the others, and checked again."""

@@ -1,0 +1,137 @@
+"""Times several subjects on one case. Each has a process of its own, and they take turns, so drift hits all alike."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import median, quantiles
+from typing import Any
+
+from kernproof._bench.timer import Turn, Yardstick
+from kernproof._harness.check import as_failure
+from kernproof._harness.finding import Finding
+from kernproof._harness.peers import find_peer
+from kernproof._harness.recipe import Recipe
+from kernproof._harness.results import BenchRow, CheckRow, Row
+from kernproof._harness.session import Examiner, Limits
+from kernproof._harness.spec import spec_of
+from kernproof._harness.support import Support
+from kernproof._harness.worker import Crashed, Worker
+
+_TURNS = 5
+_TURN_SECONDS = 0.06
+_PATIENCE = 6
+
+
+@dataclass
+class Contestant:
+    examiner: Examiner
+    support: Support
+    turns: list[Turn] = field(default_factory=list)
+    finding: Finding | None = None
+    is_out: bool = False
+
+    def ask(self, op: str, method: str, *arguments: Any) -> Any:
+        if self.is_out:
+            return None
+        patience = self.examiner.limits.timeout * _PATIENCE
+        try:
+            answer = self.examiner.ask(op, patience, method, *arguments)
+            self.finding = self.examiner.ask(op, patience, "verdict")
+        except Crashed as crash:
+            answer, self.finding = None, Finding("crash", str(crash))
+        if self.finding:
+            self.is_out = not self.examiner.subject.is_peer or self.finding.kind in ("crash", "raised", "unsupported")
+        return answer
+
+
+def race(
+    case: str, recipe: Recipe, contestants: Sequence[Contestant], limits: Limits, tick: Callable[[], None]
+) -> list[Row]:
+    op, traffic = recipe.op, spec_of(recipe.op).traffic(recipe)
+    rates: dict[str, list[float]] = defaultdict(list)
+    for each in contestants:
+        each.ask(op, "enter", recipe, not _is_mark(each, op))
+        tick()
+    with Worker(Yardstick, limits.memory) as yardstick:
+        yardstick.call(
+            60, "enter", traffic.bytes, traffic.flops > 0, contestants[0].support.declaration.device or "cpu"
+        )
+        for _ in range(_TURNS):
+            for each in contestants:
+                if turn := each.ask(op, "turn", _TURN_SECONDS):
+                    each.turns.append(turn)
+            for name, measured in yardstick.call(60, "turn", _TURN_SECONDS / 2).items():
+                rates[name] += measured
+            tick()
+
+    rows: list[Row] = []
+    for each in contestants:
+        each.ask(op, "leave")
+        _unmask_cache(each)
+        rows.append(_refusal(each, case, recipe) if each.is_out else _timing(each, case, recipe, rates))
+    marks = [each.examiner.subject.name for each in contestants if _is_mark(each, op)]
+    peers = [row.seconds for row in rows if isinstance(row, BenchRow) and row.peer and row.backend not in marks]
+    for row in rows:
+        if peers and isinstance(row, BenchRow) and not row.peer:
+            row.speedup = min(peers) / row.seconds
+    return rows
+
+
+def _is_mark(contestant: Contestant, op: str) -> bool:
+    peer = find_peer(contestant.examiner.subject.name, op)
+    return peer is not None and peer.is_mark
+
+
+def _unmask_cache(contestant: Contestant) -> None:
+    """Right answers can still come from a cache. Then new data takes far longer than any cold start explains."""
+    if (
+        contestant.is_out
+        or contestant.examiner.subject.is_peer
+        or contestant.support.declaration.device not in (None, "cpu")
+    ):
+        return
+    repeated = median(seconds for turn in contestant.turns for seconds in turn.seconds)
+    fresh = min(turn.on_other_data for turn in contestant.turns)
+    if fresh > 10 * repeated + 2e-3:
+        what = f"takes {repeated * 1e3:.3g} ms on repeated inputs but {fresh * 1e3:.3g} ms on new ones"
+        contestant.finding, contestant.is_out = Finding("property", what, ["answers from a cache"]), True
+
+
+def _refusal(contestant: Contestant, case: str, recipe: Recipe) -> CheckRow:
+    finding, subject = contestant.finding, contestant.examiner.subject
+    assert finding is not None
+    if subject.is_peer:
+        return CheckRow(recipe.op, subject.name, "unsupported", "native", 0, notes=[f"on {case} it {finding.what}"])
+    failure = as_failure(contestant.examiner, recipe, finding)
+    if contestant.turns:
+        failure.causes.append("was right when first checked, and went wrong while it was timed or afterwards")
+    status = "crash" if finding.kind == "crash" else "fail"
+    return CheckRow(recipe.op, subject.name, status, "native", 1, notes=[f"not timed on {case}"], failure=failure)  # type: ignore[arg-type]
+
+
+def _timing(contestant: Contestant, case: str, recipe: Recipe, rates: dict[str, list[float]]) -> BenchRow:
+    spec, subject = spec_of(recipe.op), contestant.examiner.subject
+    calls = [seconds for turn in contestant.turns for seconds in turn.seconds]
+    low, seconds, high = quantiles(calls, n=4)
+    size, flops = spec.traffic(recipe)
+    shares = {name: {"copy": size, "matmul": flops}[name] / seconds / median(each) for name, each in rates.items()}
+    limit = max(shares, key=shares.__getitem__)
+    notes = []
+    if _is_mark(contestant, recipe.op):
+        notes.append("a mark: it does only part of the job")
+    elif spec.op.results and not contestant.support.takes_out:
+        notes.append("allocates its results")
+    if contestant.finding:
+        notes.append(f"breaks the contract: {contestant.finding.what.partition(': ')[0]}")
+    return BenchRow(
+        *(recipe.op, case, subject.name, seconds, subject.is_peer),
+        recipe=spec.line(recipe),
+        calls=len(calls),
+        spread=(high - low) / seconds,
+        bytes_per_second=size / seconds,
+        flops_per_second=flops / seconds,
+        share_of_limit=shares[limit],
+        limit=limit,
+        notes=notes,
+        version=contestant.support.version,
+    )

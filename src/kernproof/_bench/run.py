@@ -1,0 +1,66 @@
+"""Benchmarks one op: who takes part, and in which cases."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from kernproof._backends.registry import built_in
+from kernproof._bench.race import Contestant, race
+from kernproof._bench.timer import Timer
+from kernproof._harness.check import Settings, check, first_call
+from kernproof._harness.recipe import Recipe
+from kernproof._harness.results import CheckRow, Row
+from kernproof._harness.session import Examiner, Limits
+from kernproof._harness.spec import spec_of
+from kernproof._harness.subjects import Subject
+from kernproof._harness.support import Narrower, Support
+
+
+def bench(
+    op: str, cases: Mapping[str, Recipe], subjects: Sequence[Subject], limits: Limits, progress: Callable[[str], None]
+) -> list[Row]:
+    """Rows with times, and check rows for whoever could not be timed."""
+    spec = spec_of(op)
+    rows: list[Row] = []
+    with ExitStack() as stack:
+        admitted: list[tuple[Examiner, Support]] = []
+        for subject in subjects:
+            progress(f"{op}: checking {subject.name}")
+            examiner = stack.enter_context(Examiner(subject, limits, session=Timer))
+            verdict = _admit(examiner, op)
+            if isinstance(verdict, CheckRow):
+                rows.append(verdict)
+                examiner.worker.stop()
+            else:
+                admitted.append((examiner, verdict))
+        for case, recipe in cases.items():
+            contestants = []
+            for examiner, support in admitted:
+                if not (reasons := Narrower(spec, support).fit(recipe)[1]):
+                    contestants.append(Contestant(examiner, support))
+                elif not examiner.subject.is_peer:
+                    notes = [f"{case} is outside what it supports: {', '.join(sorted(reasons))}"]
+                    rows.append(CheckRow(op, examiner.subject.name, "unsupported", "native", 0, notes=notes))
+            if contestants:
+                rows += race(case, recipe, contestants, limits, partial(progress, f"{op} {case}"))
+    return rows
+
+
+def _admit(examiner: Examiner, op: str) -> Support | CheckRow:
+    """An outside kernel must pass the whole check first: a fault that a round shape hides is often why it is fast."""
+    subject, support = examiner.subject, examiner.load(op)
+    if isinstance(support, str):
+        return CheckRow(op, subject.name, "unsupported", "native", 0, notes=[support])
+    if subject.is_peer:
+        if "triton" in subject.name:
+            support = first_call(examiner, Narrower(spec_of(op), support), support)[0]
+    elif subject.name not in built_in():
+        row = check(examiner, op, Settings())
+        if row.status != "pass":
+            return replace(row, notes=[*row.notes, "not timed"])
+        support = replace(support, how=row.how)
+    if support.how == "native":
+        return support
+    notes = [f"not timed: it is {support.how} here, and such times say nothing about its speed"]
+    return CheckRow(op, subject.name, "unsupported", support.how, 0, notes=notes)  # type: ignore[arg-type]

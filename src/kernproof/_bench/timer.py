@@ -1,0 +1,141 @@
+"""The part of a benchmark that runs in a contestant's own process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+
+from kernproof._harness.contracts import same_bits
+from kernproof._harness.finding import Failed, Finding
+from kernproof._harness.placement import POISONS
+from kernproof._harness.recipe import Recipe
+from kernproof._harness.session import Session
+from kernproof._harness.spec import spec_of
+from kernproof._harness.stage import Stage, blamed_on_kernel
+from kernproof._harness.trial import Got, Trial
+
+_WARM_UP = 0.01
+_MAX_CALLS = 2000
+
+
+class Turn(NamedTuple):
+    seconds: list[float]
+    on_other_data: float
+    """One more call, whose inputs had just been replaced at the same addresses."""
+
+
+def time_calls(call: Callable[[], Any], restore: Callable[[], None], duration: float) -> list[float]:
+    """Each call is timed by itself, so that mutated inputs are restored outside the timer."""
+    seconds: list[float] = []
+    started = perf_counter()
+    while not seconds or (perf_counter() < started + _WARM_UP + duration and len(seconds) < _MAX_CALLS):
+        restore()
+        before = perf_counter()
+        call()
+        after = perf_counter()
+        if after > started + _WARM_UP:
+            seconds.append(after - before)
+    return seconds
+
+
+def timed_parts(stage: Stage) -> tuple[Callable[[], None], Callable[[], None]]:
+    """The call to time, and what must come before each one."""
+    bound = stage.bind()
+    originals = [
+        (stage.inputs[name], getattr(stage.given, name)) for name in stage.spec.restored if name in stage.inputs
+    ]
+
+    def on_cpu() -> None:
+        stage.returned = bound()
+
+    def on_device() -> None:
+        stage.returned = bound()
+        stage.synchronize()
+
+    def restore() -> None:
+        for placed, values in originals:
+            placed.write(values)
+        stage.synchronize()
+
+    return on_cpu if stage.device.type == "cpu" else on_device, restore
+
+
+class Timer(Session):
+    """`finding` keeps the first thing that went wrong. A peer is timed all the same, unless it cannot run at all."""
+
+    def enter(self, recipe: Recipe, judged: bool) -> None:
+        self.finding: Finding | None = None
+        self.judged = judged
+        self.trial = Trial(spec_of(recipe.op), self.loaded[recipe.op].kernel, recipe)
+        self.data = [self.trial.arguments, self.trial.build(recipe.seed + 1)]
+        self.verified: dict[int, Got] = {}
+        with self._noting_failure():
+            self._once(0)
+
+    def turn(self, duration: float) -> Turn | None:
+        with self._noting_failure():
+            stage = self.trial.stage
+            stage.load(self.data[0], POISONS[0])
+            with blamed_on_kernel():
+                seconds = time_calls(*timed_parts(stage), duration)
+            self._verify(0)
+            return Turn(seconds, self._once(1))
+        return None
+
+    def leave(self) -> None:
+        """Once more, on data that it has never seen."""
+        self.data.append(self.trial.build(self.trial.recipe.seed + 2))
+        with self._noting_failure():
+            self._once(2)
+
+    def verdict(self) -> Finding | None:
+        return self.finding
+
+    def _once(self, which: int) -> float:
+        self.trial.stage.load(self.data[which], POISONS[which % 2])
+        with blamed_on_kernel():
+            call, _ = timed_parts(self.trial.stage)
+            started = perf_counter()
+            call()
+            seconds = perf_counter() - started
+        self._verify(which)
+        return seconds
+
+    def _verify(self, which: int) -> None:
+        """The timed calls' own output is what gets judged, unless it has the bits of one that passed."""
+        if not self.judged or self.finding:
+            return
+        with self._noting_failure():
+            got, passed = self.trial.stage.collect(), self.verified.get(which)
+            if passed is None or not all(same_bits(got[name], passed[name]) for name in got):
+                self.trial.judge(got)
+                self.verified[which] = got
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Failed as failure:
+            self.finding = self.finding or failure.finding
+
+
+class Yardstick:
+    """What this machine can do at best, measured in turns with the contestants."""
+
+    def enter(self, size: int, with_matmul: bool, device: str) -> None:
+        source = torch.ones(max(size // 8, 1), dtype=torch.int32, device=device)
+        target, square = torch.empty_like(source), torch.ones(1024, 1024, device=device)
+        wait = (lambda: None) if device == "cpu" else torch.get_device_module(device).synchronize
+        self.calls = {"copy": lambda: (target.copy_(source), wait())}
+        if with_matmul:
+            self.calls["matmul"] = lambda: (square @ square, wait())
+        self.amounts = {"copy": 2 * source.nbytes, "matmul": 2 * 1024**3}
+
+    def turn(self, duration: float) -> dict[str, list[float]]:
+        """Bytes and flops per second."""
+        return {
+            name: [self.amounts[name] / seconds for seconds in time_calls(call, lambda: None, duration)]
+            for name, call in self.calls.items()
+        }

@@ -1,0 +1,81 @@
+"""`kernproof bench`."""
+
+from functools import partial
+from typing import Annotated
+
+import torch
+from typer import Option
+
+from kernproof._backends.registry import built_in
+from kernproof._bench import run
+from kernproof._cli import options
+from kernproof._cli.finish import finish
+from kernproof._cli.progress import progress
+from kernproof._harness.peers import PREFIX, named_subject
+from kernproof._harness.recipe import Recipe
+from kernproof._harness.results import BenchRow, CheckRow, Row
+from kernproof._harness.session import Limits
+from kernproof._harness.spec import spec_of
+from kernproof._report.store import require_writable
+from kernproof._report.terminal import say, show_remarks, show_timings
+from kernproof._schema.registry import unknown
+from kernproof.conformance.peers import all_peers
+
+
+def bench(
+    op: options.Ops = None,
+    backend: options.Backends = None,
+    impl: options.Impls = None,
+    peers: options.Peers = False,
+    case: Annotated[options.Words, Option(metavar="NAME|M=16,K=4096", help="Cases by name, or your own.")] = None,
+    threads: Annotated[int | None, Option(min=1, max=4096, metavar="N", help="Default: as many as torch uses.")] = None,
+    json: options.Json = None,
+    html: options.Html = None,
+    dtype: options.Dtypes = None,
+    multiple_of: options.Multiples = None,
+    at_most: options.Maxima = None,
+    only: options.Only = None,
+    contiguous: options.Contiguous = None,
+    device: options.Device = None,
+    convention: options.Conventions = None,
+    timeout: options.Timeout = Limits.timeout,
+    memory_limit: options.Memory = options.MEMORY_GIB,
+) -> None:
+    """Check kernels, time them in turns, and check them again. --impl runs beside the best backend."""
+    ops = options.chosen_ops(op, impl)
+    declared = options.declared(dtype, multiple_of, at_most, only, contiguous, device, convention, None)
+    subjects = options.chosen_subjects(backend, impl, declared)
+    if not backend:
+        native = [name for name, each in built_in().items() if each.how == "native" and not each.missing()]
+        subjects += map(named_subject, native[-1:] if impl else native[1:] or native)
+    cases = _cases(ops, case)
+    require_writable(json)
+    require_writable(html)
+    if threads:
+        torch.set_num_threads(threads)
+
+    rows: list[Row] = []
+    with progress(len(cases)) as update:
+        for done, (name, chosen) in enumerate(cases.items()):
+            rivals = [named_subject(PREFIX + each.name) for each in all_peers() if peers and each.op == name]
+            entrants = list({each.name: each for each in (*rivals, *subjects)}.values())
+            entrants.sort(key=lambda each: each.is_peer)
+            rows += run.bench(name, chosen, entrants, options.limits(timeout, memory_limit), partial(update, done=done))
+    if timings := [row for row in rows if isinstance(row, BenchRow)]:
+        show_timings(timings)
+    show_remarks([row for row in rows if isinstance(row, CheckRow)])
+    if timings:
+        say(f"\nMedians of single calls, native, on {torch.get_num_threads()} thread(s).", "dim")
+    finish(rows, json, html)
+
+
+def _cases(ops: list[str], wanted: options.Words) -> dict[str, dict[str, Recipe]]:
+    named = {op: spec_of(op).benchmarks for op in ops}
+    for name in wanted or ():
+        if "=" not in name and not any(name in each for each in named.values()):
+            raise unknown("case", name, dict.fromkeys(name for each in named.values() for name in each))
+    cases = {
+        op: {name: spec_of(op).parse(own.get(name, name)) for name in wanted or own if name in own or "=" in name}
+        for op, own in named.items()
+    }
+    return {op: chosen for op, chosen in cases.items() if chosen}

@@ -1,0 +1,100 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from kernproof._errors import UsageError
+from kernproof._harness.mutation import variant_subject
+from kernproof._harness.peers import PREFIX, named_subject, peer_subject
+from kernproof._harness.session import Limits
+from kernproof._harness.subjects import Subject, impl_subject
+from kernproof._schema import all_ops, find_op
+from kernproof._schema.registry import unknown
+from kernproof.conformance.mutants import all_variants
+
+Words = list[str] | None
+
+Ops = Annotated[Words, Option("--op", metavar="NAME", help="An op; repeat for several. Default: all.")]
+Backends = Annotated[Words, Option("--backend", metavar="NAME", help="A backend or peer:NAME; repeat for several.")]
+Impls = Annotated[Words, Option("--impl", metavar="FILE.py:FN", help="Your kernel. Also MODULE:FN or torch.ops.X.Y.")]
+Peers = Annotated[bool, Option("--peers", help="Other libraries' kernels too (see `make peers`).")]
+Weights = Annotated[str | None, Option(metavar="DIR|HUB-NAME", help="Also check on this checkpoint's tensors.")]
+Profile = Annotated[str | None, Option(metavar="NAME", help="quick, full or nightly.")]
+Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the results as JSON.")]
+Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Write the results as one page.")]
+Timeout = Annotated[
+    float, Option(min=0.1, max=86400, metavar="SECONDS", help="A small case that takes longer has hung.")
+]
+Memory = Annotated[
+    float, Option("--memory-limit", min=0.1, max=1e6, metavar="GIB", help="A kernel that takes more has crashed.")
+]
+MEMORY_GIB = Limits.memory / 2**30
+
+Dtypes = Annotated[Words, Option("--dtype", metavar="f32,f16,bf16", help="Declare the dtypes that it takes.")]
+Multiples = Annotated[Words, Option("--multiple-of", metavar="K=16", help="Declare that a size must be a multiple.")]
+Maxima = Annotated[Words, Option("--at-most", metavar="K=8192", help="Declare the largest size that it takes.")]
+Only = Annotated[Words, Option("--only", metavar="FIELD=A,B", help="Declare the values that it takes of a field.")]
+Contiguous = Annotated[
+    str | None, Option(metavar="all|rows", help="Declare that tensors, or rows, must be contiguous.")
+]
+Device = Annotated[str | None, Option(metavar="cpu|cuda", help="Where its tensors must be.")]
+Conventions = Annotated[Words, Option("--convention", metavar="NAME=VALUE", help="Declare a convention.")]
+Properties = Annotated[Words, Option("--property", metavar="NAME", help="Hold it to more, such as deterministic.")]
+
+
+def declared(
+    dtypes: Words,
+    multiple_of: Words,
+    at_most: Words,
+    only: Words,
+    contiguous: str | None,
+    device: str | None,
+    conventions: Words,
+    properties: Words,
+) -> dict[str, Any]:
+    """The flags as arguments of `declare`."""
+    settings = {
+        "dtypes": ",".join(dtypes or ()),
+        "multiple_of": _pairs("--multiple-of", multiple_of),
+        "at_most": _pairs("--at-most", at_most),
+        "only": _pairs("--only", only),
+        "contiguous": contiguous,
+        "device": device,
+        "conventions": _pairs("--convention", conventions),
+        "properties": ",".join(properties or ()),
+    }
+    return {name: value for name, value in settings.items() if value}
+
+
+def chosen_ops(names: Words, impls: Words = None) -> list[str]:
+    if impls and len(set(names or ())) != 1:
+        raise UsageError(f"--impl needs exactly one --op, which is one of: {', '.join(all_ops())}")
+    return [find_op(name).name for name in dict.fromkeys(names or all_ops())]
+
+
+def chosen_subjects(backends: Words, impls: Words, settings: dict[str, Any]) -> list[Subject]:
+    names = list(dict.fromkeys(backends or ()))
+    if settings and not impls and not any(name.startswith(PREFIX) for name in names):
+        raise UsageError("support, conventions and properties are declared for --impl; a backend declares its own")
+    named = [peer_subject(name, settings) if name.startswith(PREFIX) else named_subject(name) for name in names]
+    return [*(impl_subject(reference, settings) for reference in dict.fromkeys(impls or ())), *named]
+
+
+def mutant_subject(op: str, name: str) -> Subject:
+    variants = {each.name: each for each in all_variants() if each.op == op}
+    if name not in variants:
+        raise unknown(f"mutant of {op}", name, variants)
+    return variant_subject(variants[name])
+
+
+def limits(timeout: float, gibibytes: float) -> Limits:
+    return Limits(timeout, int(gibibytes * 2**30))
+
+
+def _pairs(flag: str, words: Words) -> dict[str, str]:
+    for word in words or ():
+        if "=" not in word:
+            raise UsageError(f"{flag} takes NAME=VALUE, got {word!r}")
+    return {name.strip(): value.strip() for name, _, value in (word.partition("=") for word in words or ())}

@@ -1,0 +1,56 @@
+"""The checker for use in a test."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kernproof._harness.check import Settings, check
+from kernproof._harness.checkpoint import Checkpoint
+from kernproof._harness.known import read_known
+from kernproof._harness.profiles import effort_of
+from kernproof._harness.results import CheckRow
+from kernproof._harness.session import Examiner, Limits
+from kernproof._harness.subjects import function_subject
+
+
+def assert_conforms(
+    op: str,
+    candidate: Callable[..., Any],
+    *,
+    profile: str = "full",
+    seed: int = 0,
+    weights: str | Path | None = None,
+    known: str | Path | None = None,
+    timeout: float = Limits.timeout,
+    **declared: Any,
+) -> None:
+    """Check `candidate` as `kernproof check --op OP --impl ...` does, and raise AssertionError with the report.
+
+    `declared` are the arguments of `declare`. The verdict, with what a narrow pass left out, is printed.
+    """
+    __tracebackhide__ = True
+    effort_of(profile, "native")
+    reference = _reference(candidate)
+    subject = function_subject(reference, lambda: candidate, declared, ("--impl", reference))
+    settings = Settings(profile, seed, read_known(Path(known)) if known else ())
+    with Examiner(subject, Limits(timeout), Checkpoint(str(weights)) if weights else None) as examiner:
+        row = check(examiner, op, settings)
+    if row.status not in ("pass", "known"):
+        raise AssertionError(report(row))
+    print(report(row))
+
+
+def report(row: CheckRow) -> str:
+    failure = [f"{label}: {text}" for label, text in row.failure.lines()] if row.failure else []
+    heading = f"{row.op} on {row.backend}: {row.verdict} ({row.how}, {row.cases} cases, profile {row.profile})"
+    return "\n  ".join([heading, *failure, *row.remarks()])
+
+
+def _reference(candidate: Any) -> str:
+    """The --impl that finds this function again, as far as that is possible."""
+    if code := getattr(candidate, "__code__", None):
+        path = Path(code.co_filename)
+        return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{candidate.__name__}"
+    if type(candidate).__module__ == "torch._ops":
+        return f"torch.ops.{candidate}"
+    return f"{getattr(candidate, '__module__', None)}:{getattr(candidate, '__name__', 'FUNCTION')}"

@@ -1,0 +1,152 @@
+"""Checks one op of one subject, from the list of cases to the result row."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from kernproof._harness.cases import list_cases
+from kernproof._harness.diagnose import likely_causes, passing_conventions
+from kernproof._harness.finding import Finding
+from kernproof._harness.known import Known
+from kernproof._harness.recipe import Recipe
+from kernproof._harness.results import CheckRow, Failure, How
+from kernproof._harness.session import Examiner
+from kernproof._harness.shrink import Shrinker
+from kernproof._harness.spec import Spec, spec_of
+from kernproof._harness.subjects import replay_command
+from kernproof._harness.support import Narrower, Support
+
+_SHRINKING_TIMEOUT = 1.5
+
+
+@dataclass(frozen=True)
+class Settings:
+    profile: str = "full"
+    seed: int = 0
+    known: Sequence[Known] = ()
+    diagnose: bool = True
+    progress: Callable[[int, int], None] = lambda done, total: None
+
+
+def check(examiner: Examiner, op: str, settings: Settings) -> CheckRow:
+    """Stops at the first failure that is not a known one."""
+    spec, name = spec_of(op), examiner.subject.name
+    support = examiner.load(op)
+    if isinstance(support, str):
+        return CheckRow(op, name, "unsupported", "native", 0, notes=[support])
+    narrower = Narrower(spec, support)
+    support, opening = first_call(examiner, narrower, support)
+    cases = list_cases(spec, support, settings.profile, settings.seed, examiner.weights)
+    row = _blank_row(spec, name, support)
+    row.profile, row.seed = settings.profile, settings.seed
+    row.left_out, row.capped = dict(sorted(cases.left_out.items())), dict(cases.capped)
+
+    entries = [entry for entry in settings.known if entry.applies(op, name)]
+    confirmed: list[Known] = []
+    unexcused = [recipe for recipe in cases.recipes if not any(entry.covers(recipe) for entry in entries)]
+    for done, recipe in enumerate(dict.fromkeys([*opening, *cases.recipes])):
+        settings.progress(done, len(cases.recipes) + 1)
+        excuses = [entry for entry in entries if entry.covers(recipe)]
+        if any(entry in confirmed for entry in excuses):
+            row.left_out["known failures"] = row.left_out.get("known failures", 0) + 1
+            continue
+        finding = opening[recipe] if recipe in opening else examiner.attempt(recipe)
+        if finding and finding.kind == "unsupported":
+            return replace(row, status="unsupported", cases=0, notes=[finding.what])
+        row.cases += 1
+        row.weight_cases += bool(recipe.tensor)
+        if finding and excuses:
+            confirmed += excuses
+            row.status, row.known = "known", [entry.reason for entry in confirmed]
+        elif finding:
+            row.status = "crash" if finding.kind == "crash" else "fail"
+            diagnosed = settings.diagnose and _diagnosed(examiner, narrower, entries, unexcused, recipe, finding)
+            row.failure = diagnosed or as_failure(examiner, recipe, finding)
+            return row
+    # An entry is stale only if its cases ran.
+    row.stale = [each.place for each in entries if each not in confirmed and any(map(each.covers, cases.recipes))]
+    return row if row.cases else replace(row, status="unsupported", notes=["its declared support fits no case"])
+
+
+def replay(examiner: Examiner, recipe: Recipe) -> CheckRow:
+    spec, name = spec_of(recipe.op), examiner.subject.name
+    support = examiner.load(recipe.op)
+    if isinstance(support, str):
+        return CheckRow(recipe.op, name, "unsupported", "native", 0, notes=[support])
+    if reasons := Narrower(spec, support).fit(recipe)[1]:
+        notes = [f"this case is outside what it supports: {', '.join(sorted(reasons))}"]
+        return replace(_blank_row(spec, name, support), status="unsupported", notes=notes)
+    finding = examiner.attempt(recipe)
+    row = _blank_row(spec, name, replace(support, how="interpreted") if examiner.interpreted else support)
+    if finding is None:
+        return replace(row, cases=1)
+    if finding.kind == "unsupported":
+        return replace(row, status="unsupported", notes=[finding.what])
+    failure = as_failure(examiner, recipe, finding)
+    return replace(row, status="crash" if finding.kind == "crash" else "fail", cases=1, failure=failure)
+
+
+def as_failure(examiner: Examiner, recipe: Recipe, finding: Finding) -> Failure:
+    line = spec_of(recipe.op).line(recipe)
+    weights = examiner.weights.source if examiner.weights and recipe.tensor else None
+    command = replay_command(line, examiner.subject, weights)
+    return Failure(finding.what, line, command, finding.causes, shape=finding.shape, error_map=finding.error_map)
+
+
+def _blank_row(spec: Spec, name: str, support: Support) -> CheckRow:
+    row = CheckRow(spec.name, name, "pass", cast(How, support.how), 0, version=support.version)
+    row.conventions = support.conventions
+    if spec.op.results and not support.takes_out:
+        row.notes.append("output bounds went unchecked, since it takes no `out`")
+    return row
+
+
+def first_call(
+    examiner: Examiner, narrower: Narrower, support: Support
+) -> tuple[Support, dict[Recipe, Finding | None]]:
+    """A small, plain case. It shows whether the kernel is interpreted, which the other cases' sizes depend on."""
+    spec = narrower.spec
+    sizes = {name: max(size.least, min(size.usual, 4)) for name, size in spec.sizes.items() if not size.option}
+    recipe, _ = narrower.fit(spec.parse("").but(**sizes))
+    if recipe is None:
+        return support, {}
+    finding = examiner.attempt(recipe, timeout=3 * examiner.limits.timeout if examiner.subject.is_peer else None)
+    return replace(support, how="interpreted") if examiner.interpreted else support, {recipe: finding}
+
+
+def _diagnosed(
+    examiner: Examiner,
+    narrower: Narrower,
+    entries: Sequence[Known],
+    recipes: Sequence[Recipe],
+    first: Recipe,
+    found: Finding,
+) -> Failure:
+    def attempt(recipe: Recipe) -> Finding | None:
+        if any(entry.covers(recipe) for entry in entries):
+            return None
+        return examiner.attempt(recipe, timeout=_SHRINKING_TIMEOUT if found.what.startswith("hung") else None)
+
+    shrinker = Shrinker(narrower, attempt, first, found)
+    recipe, finding = shrinker.run()
+    is_smallest = not shrinker.ran_out_of_time
+    history = []
+    if finding.kind != "crash":
+        # The replay line must fail in a new process too, where no earlier call has left anything behind.
+        for candidate in (recipe, recipe.but(then="refill"), first):
+            examiner.worker.stop()
+            if again := attempt(candidate):
+                recipe, finding = candidate, again
+                break
+        else:
+            history = ["depends on earlier calls or on timing: alone in a new process, this case passed"]
+    failure = as_failure(examiner, recipe, finding)
+    # A larger case tells rounding rules apart that a single element cannot.
+    own = (
+        found.causes
+        if found.causes and finding.causes and found.what.split()[0] == finding.what.split()[0]
+        else finding.causes
+    )
+    failure.causes = [*history, *own, *(likely_causes(examiner, narrower, recipe, finding) if is_smallest else ())]
+    failure.conventions = passing_conventions(examiner, recipes, recipe, finding)
+    return failure

@@ -1,0 +1,121 @@
+"""The likely cause of a failure, from what its smallest case still needs and from a few experiments."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from kernproof._errors import UsageError
+from kernproof._harness.fields import Choice
+from kernproof._harness.finding import Finding
+from kernproof._harness.layouts import LAYOUTS
+from kernproof._harness.recipe import Recipe
+from kernproof._harness.session import Examiner
+from kernproof._harness.spec import FOLLOW_UPS, spec_of
+from kernproof._harness.support import Narrower
+
+_WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+_MAX_CONVENTIONS = 3
+_MAX_EXPERIMENT_WORK = 2**17
+
+
+def likely_causes(examiner: Examiner, narrower: Narrower, recipe: Recipe, finding: Finding) -> list[str]:
+    causes = list(_from_the_recipe(narrower, recipe))
+    if not finding.what.startswith(("hung", "allocated")) and finding.kind != "result":
+        causes = [*_from_fillers(examiner, recipe, finding), *causes, *_from_sizes(examiner, narrower, recipe, finding)]
+    return causes
+
+
+def _from_the_recipe(narrower: Narrower, recipe: Recipe) -> Iterator[str]:
+    """Shrinking has reset all that it could, so whatever is left matters."""
+    spec, needs = narrower.spec, []
+    for name, field in spec.all_fields.items():
+        simplest = narrower.allowed[name][0] if name in narrower.allowed else [field.default]
+        if not isinstance(field, Choice) or recipe[name] == field.default or field.default not in simplest:
+            continue
+        if name in spec.layouts:
+            yield LAYOUTS.get(recipe[name], "mishandles {name}=None").format(name=spec.layouts[name])
+        elif name == "then":
+            yield FOLLOW_UPS[recipe.then]
+        else:
+            needs.append(f"{name}={recipe[name]}")
+    if empty := [name for name, size in spec.sizes.items() if recipe[name] == 0 < size.default]:
+        yield f"mishandles an empty tensor ({empty[0]}=0)"
+    if needs:
+        yield f"the failure needs {', '.join(needs)}"
+
+
+def _from_fillers(examiner: Examiner, recipe: Recipe, finding: Finding) -> Iterator[str]:
+    for site, has_other in finding.filled.items():
+        for filler in (0.0, -math.inf, math.inf):
+            if examiner.attempt(recipe, refill=(site, filler)) is None:
+                found = "its `other`" if has_other else "its filler, which is undefined without `other`,"
+                yield f"the masked load at {site} lets {found} reach the result; this case passes with other={filler:g}"
+                return
+    bare = [site for site, has_other in finding.filled.items() if not has_other]
+    if len(bare) > 1 and examiner.attempt(recipe, refill=("", 0.0)) is None:
+        yield f"the masked loads at {', '.join(bare)} have no `other`, and their undefined filler reaches the result"
+
+
+def _from_sizes(examiner: Examiner, narrower: Narrower, recipe: Recipe, finding: Finding) -> Iterator[str]:
+    spec = narrower.spec
+
+    def outcome(name: str, size: int) -> Finding | str | None:
+        trial, _ = narrower.fit(recipe.but(**{name: size}))
+        if trial is None or trial[name] != size or spec.work(trial) > _MAX_EXPERIMENT_WORK:
+            return "untried"
+        if examiner.interpreted and size > (spec.sizes[name].interpreted or size):
+            return "untried"
+        return examiner.attempt(trial, timeout=2.0) or examiner.attempt(trial.but(seed=trial.seed + 1), timeout=2.0)
+
+    for name in (each for each in spec.sizes if recipe[each]):
+        whole = (width for width in _WIDTHS if width <= spec.sizes[name].largest and recipe[name] % width)
+        for width in whole:
+            above = -(-recipe[name] // width) * width
+            if any(outcome(name, above + width * extra) is not None for extra in (0, 1, 2)):
+                continue
+            ragged = outcome(name, above + width + width // 2)
+            if isinstance(ragged, Finding):
+                in_tail = ragged.shape[-1:] == [above + width + width // 2] and ragged.first_column >= above + width
+                tail = f": only the last {name} % {width} columns are wrong" if in_tail else ""
+                yield f"mishandles the tail when {name} is not a multiple of {width}{tail}"
+                return
+            break
+        if (
+            recipe[name] > 16
+            and outcome(name, recipe[name] - 1) is None
+            and isinstance(outcome(name, 2 * recipe[name]), Finding)
+        ):
+            yield f"has a hidden limit: it fails once {name} exceeds {recipe[name] - 1}"
+
+
+def passing_conventions(
+    examiner: Examiner, recipes: Sequence[Recipe], recipe: Recipe, finding: Finding
+) -> dict[str, Any]:
+    """Conventions under which every case passes, if there are such. Each one must mend the failure before it."""
+
+    def search(chosen: dict[str, Any], recipe: Recipe, finding: Finding) -> dict[str, Any]:
+        if finding.kind not in ("contract", "result") or len(chosen) == _MAX_CONVENTIONS:
+            return {}
+        for name, setting in _alternatives(recipe.op, finding, chosen):
+            trial = {**chosen, name: setting}
+            left = examiner.attempt(recipe, trial)
+            if left and left.what == finding.what:
+                continue
+            failures = ((each, failure) for each in recipes if (failure := examiner.attempt(each, trial)))
+            remaining = (recipe, left) if left else next(failures, None)
+            if remaining is None:
+                return trial
+            if found := search(trial, *remaining):
+                return found
+        return {}
+
+    return search({}, recipe, finding)
+
+
+def _alternatives(op: str, finding: Finding, chosen: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, convention in spec_of(op).op.conventions.items():
+        for setting in () if name in chosen else dict.fromkeys((*finding.hints.get(name, ()), *convention.settings)):
+            try:
+                yield name, convention.parse(setting)
+            except UsageError:
+                continue

@@ -1,0 +1,82 @@
+"""What went wrong in one case, in words and numbers that can leave the process that found it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch.nn.functional import adaptive_avg_pool2d
+
+from kernproof._harness.contracts import Violation, as_bits
+
+_MAP_ROWS, _MAP_COLUMNS = 24, 64
+
+
+@dataclass
+class Finding:
+    kind: str
+    """"contract", "result", "memory", "property", "raised", "crash" or "unsupported". Shrinking keeps it."""
+    what: str
+    causes: list[str] = field(default_factory=list)
+    hints: dict[str, Sequence[float]] = field(default_factory=dict)
+    shape: list[int] = field(default_factory=list)
+    first_column: int = 0
+    """Of the wrong elements, along the last axis."""
+    error_map: list[list[float]] = field(default_factory=list)
+    """The share of wrong elements in each tile of the tensor, with all axes but the last as rows."""
+    filled: dict[str, bool] = field(default_factory=dict)
+    """As in the interpreter's `Watch`."""
+
+
+class Failed(Exception):
+    def __init__(self, kind: str, what: str, *causes: str) -> None:
+        super().__init__(what)
+        self.finding = Finding(kind, what, list(causes))
+
+
+def describe(violation: Violation, kind: str, stored: torch.Tensor | None, unwritten: torch.Tensor | None) -> Finding:
+    """`stored` is the tensor that the kernel produced, and `unwritten` what it would hold had it been left alone."""
+    wrong = violation.wrong
+    first = tuple(wrong.nonzero()[0].tolist())
+    expected = "" if violation.expected is None else f", expected {_number(violation.expected[first])}"
+    what = (
+        f"{violation}: {violation.name}{list(first)} is {_number(violation.got[first])}{expected}"
+        f" ({int(wrong.sum()):,} of {wrong.numel():,} wrong)"
+    )
+    untouched = (
+        stored is not None
+        and unwritten is not None
+        and stored.shape == wrong.shape
+        and bool((as_bits(stored) == as_bits(unwritten))[wrong].all())
+    )
+    cause = f"never writes these elements of {violation.name}" if untouched else violation.cause or _pattern(violation)
+    matrix = wrong.reshape(-1, wrong.shape[-1])
+    tiling = (min(matrix.shape[0], _MAP_ROWS), min(matrix.shape[1], _MAP_COLUMNS))
+    tiles = adaptive_avg_pool2d(matrix[None].float(), tiling)[0]
+    error_map = ((tiles * 100).ceil().double() / 100).tolist()
+    first_column = int(matrix.any(dim=0).nonzero()[0])
+    return Finding(kind, what, [cause] if cause else [], violation.hints, list(wrong.shape), first_column, error_map)
+
+
+def _pattern(violation: Violation) -> str | None:
+    got = violation.got.double()
+    if got[violation.wrong].isnan().all():
+        return "produces NaN, as from 0/0, inf-inf, or reading memory outside the tensor"
+    if got[violation.wrong].isinf().all():
+        return "overflows"
+    if violation.expected is None:
+        return None
+    if got.numel() > 1 and not got.any():
+        return f"returns all zeros for {violation.name}"
+    ratios = (got / violation.expected.double())[violation.wrong]
+    ratio = float(ratios[0])
+    if len(ratios) > 1 and ratio and ((ratios / ratio - 1).abs() < 1e-3 * abs(ratio - 1)).all():
+        return f"every wrong value of {violation.name} is {ratio:.5g} times the right one"
+    if violation.got.dtype == torch.float32 and violation.expected.is_floating_point():
+        for narrow in (torch.bfloat16, torch.float16):
+            if (got.to(narrow) == got).all() and ((ratios - 1).abs() <= 2 * torch.finfo(narrow).eps).all():
+                return f"computes {violation.name} in {str(narrow).removeprefix('torch.')} instead of float32"
+    return None
+
+
+def _number(element: torch.Tensor) -> str:
+    return f"{element.double().item():.9g}" if element.is_floating_point() else str(element.item())

@@ -1,0 +1,89 @@
+"""Measures the suite on kernels whose verdict is known, beside the usual test with `randn` and `allclose`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kernproof._backends import find_backend
+from kernproof._harness.check import Settings, check
+from kernproof._harness.finding import Failed
+from kernproof._harness.recipe import Recipe
+from kernproof._harness.results import CheckRow
+from kernproof._harness.session import Examiner, Limits, Session
+from kernproof._harness.spec import spec_of
+from kernproof._harness.stage import blamed_on_kernel
+from kernproof._harness.subjects import Subject, function_subject
+from kernproof._harness.support import Narrower
+from kernproof._harness.trial import Trial
+from kernproof._harness.worker import Crashed
+from kernproof._interpreter import watch
+from kernproof._schema.op import as_tuple
+from kernproof.conformance.mutants import Variant
+
+
+@dataclass(frozen=True)
+class Outcome:
+    variant: Variant
+    rows: list[CheckRow]
+    """One per seed."""
+    allclose_passes: bool
+
+    @property
+    def is_as_it_should_be(self) -> bool:
+        return all(row.status == "pass" if self.variant.is_right else row.failed for row in self.rows)
+
+
+def variant_subject(variant: Variant) -> Subject:
+    return function_subject(variant.name, lambda: variant.function, {}, ("--mutant", variant.name))
+
+
+def check_variant(variant: Variant, profile: str, seed: int) -> CheckRow:
+    with Examiner(variant_subject(variant), Limits()) as examiner:
+        return check(examiner, variant.op, Settings(profile, seed, diagnose=variant.is_right))
+
+
+def measure(variant: Variant, profile: str, seeds: Sequence[int]) -> Outcome:
+    return Outcome(variant, [check_variant(variant, profile, seed) for seed in seeds], _allclose_passes(variant))
+
+
+def _allclose_passes(variant: Variant) -> bool:
+    spec = spec_of(variant.op)
+    with Examiner(variant_subject(variant), Limits(), session=_UsualTest) as examiner:
+        support = examiner.load(variant.op)
+        assert not isinstance(support, str), support
+        recipes = [Narrower(spec, support).fit(spec.parse(line))[0] for line in spec.typical]
+        try:
+            return all(examiner.ask(variant.op, 60, "allclose", recipe) for recipe in recipes if recipe)
+        except Crashed:
+            return False
+
+
+class _UsualTest(Session):
+    def allclose(self, recipe: Recipe) -> bool:
+        """The candidate first, then the reference on the same tensors: within 1 for integer codes, else 1e-2."""
+        spec, kernel = spec_of(recipe.op), self.loaded[recipe.op].kernel
+        stage = (trial := Trial(spec, kernel, recipe)).stage
+        stage.load(trial.arguments, poison=0)
+        watch.regions, watch.poison = [], 0
+        before = {name: stage.passed[name].clone() for name in spec.op.mutated if stage.passed.get(name) is not None}
+        try:
+            with blamed_on_kernel():
+                stage.returned = stage.bind()()
+            got = [*([each.read() for each in stage.outputs] or stage.results_returned())]
+        except Failed:
+            return False
+        got += [stage.passed[name] for name in before]
+        expected = [
+            *as_tuple(find_backend("reference").dispatcher(spec.op)(**(stage.passed | before))),
+            *before.values(),
+        ]
+        return all(map(_close, got, expected))
+
+
+def _close(got: torch.Tensor, expected: torch.Tensor) -> bool:
+    if not got.is_floating_point():
+        tolerance = {"rtol": 0.0, "atol": float(got.itemsize == 1)}
+    else:
+        tolerance = {"rtol": 0.125 if got.itemsize == 1 else 1e-2, "atol": 1e-2}
+    return torch.allclose(got.cpu().double(), expected.cpu().double(), equal_nan=False, **tolerance)

@@ -1,0 +1,106 @@
+"""Result rows, as they are stored. A field may be added, with a default; none is ever removed or redefined."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal["pass", "fail", "crash", "unsupported", "known"]
+How = Literal["native", "interpreted", "emulated", "compiled"]
+
+
+@dataclass
+class Failure:
+    what: str
+    case: str
+    replay: str = ""
+    causes: list[str] = field(default_factory=list)
+    conventions: dict[str, str | float] = field(default_factory=dict)
+    """Under which every case passes."""
+    shape: list[int] = field(default_factory=list)
+    error_map: list[list[float]] = field(default_factory=list)
+
+    @property
+    def convention_flags(self) -> str:
+        return " ".join(f"--convention {name}={_short(setting)}" for name, setting in self.conventions.items())
+
+    def lines(self) -> list[tuple[str, str]]:
+        """Labelled lines for a person."""
+        lines = [("what", self.what), ("case", self.case), *(("likely", cause) for cause in self.causes)]
+        if self.conventions:
+            lines.append(("passes", f"under another convention: {self.convention_flags}"))
+        return [*lines, ("replay", self.replay)] if self.replay else lines
+
+
+@dataclass
+class CheckRow:
+    op: str
+    backend: str
+    status: Status
+    how: How
+    cases: int
+    profile: str = ""
+    seed: int = 0
+    weight_cases: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)
+    """Cases that the kernel's declared support changed or removed, by reason."""
+    capped: dict[str, int] = field(default_factory=dict)
+    """Cases that the profile removed or made smaller, by reason."""
+    conventions: dict[str, str | float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    known: list[str] = field(default_factory=list)
+    stale: list[str] = field(default_factory=list)
+    failure: Failure | None = None
+    version: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("fail", "crash")
+
+    @property
+    def verdict(self) -> str:
+        return "pass (narrow)" if self.status == "pass" and self.left_out else self.status
+
+    def remarks(self) -> list[str]:
+        """All that keeps this from being a plain, full pass, but for the failure and the profile."""
+        conventions = [f"{name}={_short(setting)}" for name, setting in self.conventions.items()]
+        return [
+            *([f"left out: {counted(self.left_out)}"] if self.left_out else []),
+            *([f"conventions: {', '.join(conventions)}"] if conventions else []),
+            *(f"known failure: {reason}" for reason in self.known),
+            *(f"stale known failure, no case of it fails: {place}" for place in self.stale),
+            *self.notes,
+        ]
+
+
+@dataclass
+class BenchRow:
+    op: str
+    case: str
+    backend: str
+    seconds: float
+    """The median call."""
+    peer: bool
+    how: How = "native"
+    recipe: str = ""
+    calls: int = 0
+    spread: float = 0.0
+    """The interquartile range over the median."""
+    bytes_per_second: float = 0.0
+    flops_per_second: float = 0.0
+    share_of_limit: float = 0.0
+    limit: str = ""
+    """What was measured beside it: "copy" or "matmul"."""
+    speedup: float | None = None
+    """Over the fastest peer of the same run."""
+    notes: list[str] = field(default_factory=list)
+    version: str = ""
+
+
+Row = CheckRow | BenchRow
+
+
+def counted(reasons: dict[str, int]) -> str:
+    return ", ".join(f"{reason} ({count})" for reason, count in reasons.items())
+
+
+def _short(setting: Any) -> str:
+    return str(setting).removesuffix(".0")

@@ -1,0 +1,21 @@
+"""Numbers for people."""
+
+from kernproof._harness.results import BenchRow
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1.0) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("us", 1e6)
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def rate(row: BenchRow) -> str:
+    amount, unit = (row.flops_per_second, "GFLOP/s") if row.limit == "matmul" else (row.bytes_per_second, "GB/s")
+    return f"{amount / 1e9:,.1f} {unit}" if amount else ""
+
+
+def share(row: BenchRow) -> str:
+    return f"{row.share_of_limit:.0%} of {row.limit}" if row.limit else ""
+
+
+def speedup(row: BenchRow) -> str:
+    return "" if row.speedup is None else f"{row.speedup:.2f}x"
