@@ -13,6 +13,8 @@ struct Int8 {
   // For finite values that round into the range.
   static KERNPROOF_INLINE I32 encode_in_range(F32 value) { return round_to_int(value); }
 
+  static KERNPROOF_INLINE F32 decode(I32 code) { return to_floats(code); }
+
   // Saturates. NaN becomes 0.
   static KERNPROOF_INLINE I32 encode(F32 value) {
     return round_to_int(min(max(value, splat(-128.0f)), splat(kMax))) & (value == value);
@@ -46,11 +48,33 @@ struct MiniFloat {
   static KERNPROOF_INLINE I32 encode(F32 value) {
     return value == value ? encode_in_range(min(max(value, splat(-kMax)), splat(kMax))) : splat(NanCode);
   }
+
+  // For codes of finite values. It ignores the bits above a code, so bytes may be signed and nibbles unmasked.
+  static KERNPROOF_INLINE F32 decode_finite(I32 code) {
+    // Read as a normal number, a subnormal code comes out too large, and no other does. No float32 subnormal
+    // arises on the way, which some processors are slow at.
+    const F32 normal = F32(((code & kMagnitudeMask) << kDroppedBits) + (kSmallestNormal - (1 << 23)));
+    const F32 magnitude = min(normal, multiply_add(normal, splat(2.0f), -F32(splat(kSmallestNormal))));
+    return F32(U32(magnitude) | (U32(code) << (31 - kMagnitudeBits) & 0x80000000));
+  }
+
+  // For every code.
+  static KERNPROOF_INLINE F32 decode(I32 code) {
+    const I32 value = I32(decode_finite(code)), magnitude = code & kMagnitudeMask;
+    if constexpr (NanCode == 0) return F32(value);
+    if constexpr (NanCode < 0) return F32(value | ((code & 0xFF) == 0x80));
+    if constexpr (ExponentBits == 5) return F32(value | ((magnitude >= 0x7C) & 0x7F800000));
+    return F32(value | (magnitude == NanCode));
+  }
 };
 
 using E4M3 = MiniFloat<4, 3, 7, 448, 0x7F>;
 using E4M3Fnuz = MiniFloat<4, 3, 8, 240, -0x80>;
 using E5M2 = MiniFloat<5, 2, 15, 57344, 0x7F>;
+using E2M1 = MiniFloat<2, 1, 1, 6, 0>;
+
+// Codes from 0 to 255.
+KERNPROOF_INLINE F32 decode_e8m0(I32 code) { return F32(max(code << 23, splat(1 << 22)) | (code == 0xFF)); }
 
 // Calls body.operator()<Format>() with the format of an fp8 dtype.
 template <class Body>

@@ -47,3 +47,56 @@ def encode(
             negative = negative & (code != 0)
         code = tl.where(negative, code | SIGN, code)
     return tl.where(x != x, NAN_CODE, code)
+
+
+@triton.jit
+def decode(
+    code: tl.tensor,
+    EXPONENT_BITS: tl.constexpr,
+    MANTISSA_BITS: tl.constexpr,
+    BIAS: tl.constexpr,
+    NAN_CODE: tl.constexpr,
+    MAX: tl.constexpr,
+) -> tl.tensor:
+    """Integer codes to float32, exactly. A float format ignores the bits above a code; an integer is its own value."""
+    if EXPONENT_BITS == 0:
+        value = code.to(tl.float32)
+    else:
+        SIGN: tl.constexpr = 1 << (EXPONENT_BITS + MANTISSA_BITS)
+        code = code.to(tl.int32) & (2 * SIGN - 1)
+        field = code & (SIGN - 1)
+        normal = ((field << (23 - MANTISSA_BITS)) + ((127 - BIAS) << 23)).to(tl.float32, bitcast=True)
+        # Read as a normal number, a subnormal code comes out too large, and no other does.
+        bits = tl.minimum(normal, 2.0 * normal - 2.0 ** (1 - BIAS)).to(tl.int32, bitcast=True)
+        if EXPONENT_BITS == 5:
+            bits = tl.where(field >= 0x7C, bits | 0x7F800000, bits)
+        elif NAN_CODE != 0:
+            bits = tl.where((code if NAN_CODE == SIGN else field) == NAN_CODE, 0x7FC00000, bits)
+        value = (bits | ((code & SIGN) << (31 - EXPONENT_BITS - MANTISSA_BITS))).to(tl.float32, bitcast=True)
+    return value
+
+
+@triton.jit
+def encode_e2m1(x: tl.tensor) -> tl.tensor:
+    return encode(x, 2, 1, 1, 0, 6.0)
+
+
+@triton.jit
+def decode_e2m1(code: tl.tensor) -> tl.tensor:
+    return decode(code, 2, 1, 1, 0, 6.0)
+
+
+@triton.jit
+def encode_e4m3(x: tl.tensor) -> tl.tensor:
+    return encode(x, 4, 3, 7, 0x7F, 448.0)
+
+
+@triton.jit
+def decode_e4m3(code: tl.tensor) -> tl.tensor:
+    return decode(code, 4, 3, 7, 0x7F, 448.0)
+
+
+@triton.jit
+def decode_e8m0(code: tl.tensor) -> tl.tensor:
+    code = code.to(tl.int32) & 0xFF
+    return tl.where(code == 0xFF, 0x7FC00000, tl.maximum(code << 23, 1 << 22)).to(tl.float32, bitcast=True)

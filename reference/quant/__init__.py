@@ -1,8 +1,26 @@
 """Quantization: from floats to codes and scales."""
 
+from kernproof.reference.quant.asymmetric import quant_int8_asymmetric
+from kernproof.reference.quant.blocks import nvfp4_global_scale, quant_mx, quant_nvfp4
+from kernproof.reference.quant.dequantize import dequant
+from kernproof.reference.quant.fake import fake_quant
+from kernproof.reference.quant.int4 import quant_int4
+from kernproof.reference.quant.nibbles import pack_nibbles, unpack_nibbles
 from kernproof.reference.quant.symmetric import quant_fp8, quant_int8
+from kernproof.reference.quant.tiles import tile_scales, untile_scales
 
 __all__ = [
+    "dequant",
+    "fake_quant",
+    "nvfp4_global_scale",
+    "pack_nibbles",
     "quant_fp8",
+    "quant_int4",
     "quant_int8",
+    "quant_int8_asymmetric",
+    "quant_mx",
+    "quant_nvfp4",
+    "tile_scales",
+    "unpack_nibbles",
+    "untile_scales",
 ]

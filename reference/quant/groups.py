@@ -42,6 +42,11 @@ class Groups:
         """The largest magnitude in each group; NaN if it holds one."""
         return self.split(matrix).abs().amax(dim=2)
 
+    def range(self, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The least and the greatest of each group's elements and zero; NaN if it holds one."""
+        split = self.split(matrix)
+        return split.amin(dim=2).clamp(max=0), split.amax(dim=2).clamp(min=0)
+
     def spread(self, per_group: torch.Tensor) -> torch.Tensor:
         """Each element's entry of `per_group`, in the shape of the matrix."""
         height, width = self.matrix

@@ -1,6 +1,7 @@
 """Symmetric quantization to 8 bits: x is about code * scale."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -13,11 +14,14 @@ SMALLEST_SCALE = 2.0**-126
 FP8_DTYPES = (E4M3FN.dtype, E4M3FNUZ.dtype, E5M2.dtype)
 
 _FLOORS = (0.0, 2.0**-7)
-SCALE_CONVENTIONS = (
-    Convention("scale_floor", (SMALLEST_SCALE, 0.0), "the smallest dynamic scale", span=_FLOORS),
-    Convention("amax_floor", (0.0,), "amax is raised to this before it is divided", span=_FLOORS),
-    Convention("ties", ("even", "away"), "where a value halfway between two codes goes"),
-    Convention("subnormals", ("keep", "flush"), "whether float32 inputs below 2^-126 count as zero"),
+SCALE_FLOOR = Convention("scale_floor", (SMALLEST_SCALE, 0.0), "the smallest dynamic scale", span=_FLOORS)
+AMAX_FLOOR = Convention("amax_floor", (0.0,), "amax is raised to this before it is divided", span=_FLOORS)
+TIES = Convention("ties", ("even", "away"), "where a value halfway between two codes goes")
+SUBNORMALS = Convention("subnormals", ("keep", "flush"), "whether float32 inputs below 2^-126 count as zero")
+SCALE_CONVENTIONS = (SCALE_FLOOR, AMAX_FLOOR, TIES, SUBNORMALS)
+INT8_CONVENTIONS = (
+    Convention("int8_divisor", (127.0, 127.5, 128.0), "a dynamic scale is amax over this"),
+    Convention("int8_min", (-128.0, -127.0), "the code at which negative values saturate"),
 )
 
 
@@ -25,42 +29,50 @@ def groups_of(call: Call) -> Groups:
     return Groups.of(call.x.shape, call.group_size, call.group_rows, call.per_tensor)
 
 
-def _scale_shapes(call: Call) -> str:
+def scale_shapes(call: Call) -> str:
     rows, columns = groups_of(call).shape
     call.row_groups, call.column_groups = rows, columns
     return "| 1 | 1 1 | row_groups 1 | 1 column_groups | row_groups column_groups"
+
+
+def static_scale(shapes: str | Callable[[Call], str]) -> Tensor:
+    return Tensor(shapes, (torch.float32,), values=positive_scale, number=True)
 
 
 def _results(call: Call, dtype: torch.dtype) -> tuple[Result, Result]:
     return Result((call.M, call.K), dtype), Result(groups_of(call).shape, torch.float32)
 
 
-_ARGUMENTS: dict[str, Argument] = {
+GROUP_ARGUMENTS: dict[str, Argument] = {
     "x": Tensor("M K", FLOATS),
-    "scale": Tensor(_scale_shapes, (torch.float32,), values=positive_scale, number=True),
+    "scale": static_scale(scale_shapes),
     "group_size": Integer(min=1, max=2**31),
     "group_rows": Integer(min=1, max=2**31),
     "per_tensor": Flag(),
 }
 
 
+def dynamic_scales(amax: torch.Tensor, to: Format, power_of_two: bool = False) -> torch.Tensor:
+    scales = (amax / to.max).clamp(min=SMALLEST_SCALE)
+    if power_of_two:
+        fraction = torch.frexp(scales).mantissa
+        scales = torch.where(scales.isfinite() & (fraction > 0.5), scales / fraction, scales)
+    return scales.float()
+
+
 def quantize(x: torch.Tensor, to: Format, groups: Groups, scale: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
     x = x.double()
     if scale is None:
-        scale = (groups.amax(x) / to.max).clamp(min=SMALLEST_SCALE).float()
+        scale = dynamic_scales(groups.amax(x), to)
     scales = scale.expand(groups.shape)
     return encode(x / groups.spread(scales), to), scales
 
 
 @op(
-    _ARGUMENTS,
+    GROUP_ARGUMENTS,
     results=("codes", "scales"),
     infer=lambda call: _results(call, torch.int8),
-    conventions=(
-        Convention("int8_divisor", (127.0, 127.5, 128.0), "a dynamic scale is amax over this"),
-        Convention("int8_min", (-128.0, -127.0), "the code at which negative values saturate"),
-        *SCALE_CONVENTIONS,
-    ),
+    conventions=(*INT8_CONVENTIONS, *SCALE_CONVENTIONS),
 )
 def quant_int8(
     x: torch.Tensor,
@@ -80,7 +92,7 @@ def quant_int8(
 
 
 @op(
-    _ARGUMENTS | {"dtype": OneOf(*FP8_DTYPES)},
+    GROUP_ARGUMENTS | {"dtype": OneOf(*FP8_DTYPES)},
     results=("codes", "scales"),
     infer=lambda call: _results(call, call.dtype),
     conventions=(
