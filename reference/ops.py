@@ -1,10 +1,14 @@
 """Every op's reference, under the names of `kernproof.ops`. Listing an op here is what adds it to kernproof."""
 
 from kernproof.reference.kv_cache import kv_write
-from kernproof.reference.quant import quant_fp8, quant_int8
+from kernproof.reference.quant import mm_w4a16, quant_fp8, quant_int8, repack_int4, scaled_mm_fp8, scaled_mm_int8
 
 __all__ = [
     "kv_write",
+    "mm_w4a16",
     "quant_fp8",
     "quant_int8",
+    "repack_int4",
+    "scaled_mm_fp8",
+    "scaled_mm_int8",
 ]

@@ -5,14 +5,19 @@ from kernproof.reference.quant.blocks import nvfp4_global_scale, quant_mx, quant
 from kernproof.reference.quant.dequantize import dequant
 from kernproof.reference.quant.fake import fake_quant
 from kernproof.reference.quant.int4 import quant_int4
+from kernproof.reference.quant.int32_packing import pack_awq, pack_gptq, repack_int4, unpack_awq, unpack_gptq
 from kernproof.reference.quant.nibbles import pack_nibbles, unpack_nibbles
+from kernproof.reference.quant.products import mm_w4a16, scaled_mm_fp8, scaled_mm_int8
 from kernproof.reference.quant.symmetric import quant_fp8, quant_int8
 from kernproof.reference.quant.tiles import tile_scales, untile_scales
 
 __all__ = [
     "dequant",
     "fake_quant",
+    "mm_w4a16",
     "nvfp4_global_scale",
+    "pack_awq",
+    "pack_gptq",
     "pack_nibbles",
     "quant_fp8",
     "quant_int4",
@@ -20,7 +25,12 @@ __all__ = [
     "quant_int8_asymmetric",
     "quant_mx",
     "quant_nvfp4",
+    "repack_int4",
+    "scaled_mm_fp8",
+    "scaled_mm_int8",
     "tile_scales",
+    "unpack_awq",
+    "unpack_gptq",
     "unpack_nibbles",
     "untile_scales",
 ]

@@ -1,0 +1,65 @@
+"""The bound on a matrix product, from its rounding points."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernproof._harness import Case, bounded, require, unit_roundoff
+
+F32 = unit_roundoff(torch.float32)
+_SMALLEST_F32 = 2.0**-149
+
+QUANTUM = 2.0**-4
+EXACT_PATTERNS = ("integers", "cancelling")
+"""Their terms and bias are multiples of QUANTUM, so short of 2^24 quanta they sum exactly in any order."""
+
+
+class Product(NamedTuple):
+    """In float64, without the bias. `error` covers all that a kernel does before the last rounding."""
+
+    true: Tensor
+    error: Tensor
+
+
+def bias_of(case: Case) -> Tensor:
+    return torch.zeros((), dtype=torch.float64) if case.given.bias is None else case.given.bias.double()
+
+
+def compound(first_order: Tensor | float) -> Tensor:
+    """Roundings that add up to `first_order` compound to no more than this."""
+    return torch.as_tensor(first_order, dtype=torch.float64).expm1()
+
+
+def float_product(
+    case: Case, x: Tensor, weight: Tensor, *, roundings: float, accumulator: float = F32, sizes: Tensor | None = None
+) -> Product:
+    """x @ weight.T, summed in any order, with the bias as one more term.
+
+    `roundings` is the sum of the unit roundoffs that a term meets outside the sum. `sizes` stands for |weight| in a
+    kernel that sums larger terms than the true ones.
+    """
+    true = x @ weight.T
+    sizes = weight.abs() if sizes is None else sizes
+    magnitude = x.abs() @ sizes.T + bias_of(case).abs()
+    terms = torch.minimum(x.count_nonzero(dim=1)[:, None], sizes.count_nonzero(dim=1)).double()
+    error = compound(terms * accumulator + roundings) * magnitude + terms * _SMALLEST_F32
+    if case.recipe["values"] in EXACT_PATTERNS:
+        error.masked_fill_(magnitude < QUANTUM / accumulator, 0.0)
+    return Product(true, error)
+
+
+def check_product(case: Case, product: Product) -> None:
+    """What a NaN or inf takes part in is free, unless the kernel declares that they show."""
+    y, true, error = case.got.y, product.true + bias_of(case), product.error
+    if case.conventions["bias"] == "separate" and case.given.bias is not None:
+        limits = torch.finfo(y.dtype)
+        before = product.true.abs() + error
+        error = error + unit_roundoff(y.dtype) * (before + bias_of(case).abs() + 2 * limits.tiny)
+        true = true.masked_fill(before > limits.max, torch.nan).where(true.isfinite(), true)
+        spoiled = ~product.true.isfinite()
+    else:
+        spoiled = ~true.isfinite()
+    if "shows_nonfinite" in case.properties:
+        require("y", "must show a NaN or inf that it was computed from", ~(spoiled & y.isfinite()), y, true)
+    bounded("y", y, true.where(true.isfinite(), y.double()), error)

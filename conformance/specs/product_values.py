@@ -1,0 +1,46 @@
+"""Operands that bring out the faults of matrix products."""
+
+import torch
+from torch import Tensor
+
+from kernproof._harness import Draw
+from kernproof.conformance.specs.product_contract import EXACT_PATTERNS
+
+SHARED_PATTERNS = ("normal", "extremes", "positive", "sparse_rows", "sparse_weights", *EXACT_PATTERNS, "nonfinite")
+
+
+def few_places(draw: Draw, rows: int, width: int) -> Tensor:
+    """A mask with up to four places per row, where kernels slip. One term lost of so few fails at any length."""
+    return torch.zeros(rows, width, dtype=torch.bool).scatter_(1, draw.places(width, (rows, 4)), True)
+
+
+def extremes(draw: Draw, rows: int, width: int, low: float, high: float) -> Tensor:
+    """Rows all at one end of the range, for the largest sums, and rows at both, for every pair of neighbours."""
+    is_high = torch.where(draw.chance(0.6, (rows, 1)), draw.chance(0.5, (rows, 1)), draw.chance(0.5, (rows, width)))
+    return torch.where(is_high, float(high), float(low))
+
+
+def cancel(draw: Draw, x: Tensor, weight: Tensor) -> None:
+    """Make all terms but the last few cancel, in place. The sum is then so small that 8 bits show one lost term.
+
+    Signs are either mixed, or such that the sum first climbs as high as it can, which a narrow accumulator forgets.
+    """
+    half = (x.shape[1] - 1) // 2
+    if draw.integer(0, 1):
+        x.abs_()
+        weight.abs_()
+    partners = draw.permutation(half)
+    x[:, half : 2 * half], weight[:, half : 2 * half] = x[:, partners], -weight[:, partners]
+
+
+def scales(draw: Draw, shape: tuple[int, ...], pattern: str, around: float, spread: str) -> Tensor:
+    """float32. `spread` is "even", "wide" (too wide for float16) or "zeros" (as a group of zeros may have)."""
+    if pattern in EXACT_PATTERNS:
+        along = (*shape[:-1], 1) if pattern == "cancelling" and shape else shape
+        return draw.powers_of_two(-2, -1, along).expand(shape).float().contiguous()
+    values = (0.5 + draw.uniform(shape)) * around
+    if spread == "wide":
+        values = values * draw.powers_of_two(-24, 24, shape)
+    if spread == "zeros" and len(shape) == 2:
+        values = values * draw.chance(0.7, shape)
+    return values.float()

@@ -1,0 +1,295 @@
+"""scaled_mm_int8, scaled_mm_fp8 and mm_w4a16."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from kernproof._harness import Case, Choice, Draw, FloatType, Recipe, Size, Spec, Traffic, unit_roundoff
+from kernproof._harness.fields import Field
+from kernproof._schema import Call, Result
+from kernproof.conformance.specs import product_values as values
+from kernproof.conformance.specs.product_contract import (
+    EXACT_PATTERNS,
+    F32,
+    Product,
+    bias_of,
+    check_product,
+    compound,
+    float_product,
+)
+from kernproof.reference.formats import FORMATS, decode, encode
+from kernproof.reference.quant.products import MAX_INT8_DEPTH, dequantized_fp8, dequantized_int4
+
+_FIELDS: dict[str, Field] = {
+    "M": Size(16385, usual=20, interpreted=130),
+    "N": Size(262144, least=1, usual=40, interpreted=260),
+    "K": Size(MAX_INT8_DEPTH, least=1, usual=300, interpreted=4200),
+    "bias": Choice("no", "yes", "f32", option="bias"),
+    "spread": Choice("even", "wide", "zeros", rare=True),
+}
+_SCALED_FIELDS: dict[str, Field] = {
+    **_FIELDS,
+    "out_dtype": Choice("bf16", "f32", "f16", option="out_dtype"),
+    "scale_a": Choice("each", "tensor"),
+    "scale_b": Choice("each", "tensor"),
+}
+
+
+def _benchmarks(settings: str = "") -> dict[str, str]:
+    return {f"{M}x4096x4096": f"M={M},N=4096,K=4096{settings}" for M in (1, 16, 512)}
+
+
+class _Product(Spec):
+    def work(self, recipe: Recipe) -> int:
+        M, N, K = max(recipe.M, 1), recipe.N, recipe.K
+        return (M + N) * K // 2 + M * N + M * N * K // 256
+
+    def accept(self, given: Call, results: Sequence[Tensor], wanted: Sequence[Result]) -> Sequence[Tensor]:
+        """A kernel may leave its result in float32."""
+        return [results[0].to(wanted[0].dtype)] if results[0].dtype == torch.float32 else results
+
+    def bias(self, recipe: Recipe, draw: Draw, dtype: torch.dtype) -> dict[str, Tensor]:
+        if recipe.bias == "no":
+            return {}
+        pattern = "integers" if recipe.values in EXACT_PATTERNS else "normal"
+        return {"bias": draw.floats((recipe.N,), torch.float32 if recipe.bias == "f32" else dtype, pattern)}
+
+
+class _Scaled(_Product):
+    """Both operands are 8-bit codes."""
+
+    batched: ClassVar[tuple[str, ...]] = ("a", "scale_a")
+    typical = tuple(f"M={M},N=256,K=512" for M in (1, 33))
+    benchmarks: ClassVar = _benchmarks()
+
+    def operands(self, recipe: Recipe, draw: Draw, low: float, high: float, whole: int) -> list[Tensor]:
+        """a and b as float32, yet to be rounded to codes. Exact patterns keep to integers within +-`whole`."""
+
+        def operand(rows: int, is_weight: bool) -> Tensor:
+            shape = (rows, recipe.K)
+            if recipe.values == "extremes":
+                return values.extremes(draw, *shape, low, high)
+            if recipe.values in EXACT_PATTERNS:
+                return draw.integers(-whole, whole, shape).float()
+            if recipe.values == "weights" and is_weight:
+                weights = draw.floats(shape, torch.float32, "weights")
+                return weights / weights.abs().amax(dim=1, keepdim=True).clamp(min=2.0**-126) * high
+            codes = draw.normal(shape).mul_(high / 3.5)
+            if recipe.values == ("sparse_weights" if is_weight else "sparse_rows"):
+                codes *= values.few_places(draw, *shape)
+            return codes.abs_() if recipe.values == "positive" else codes
+
+        a, b = operand(recipe.M, False), operand(recipe.N, True)
+        if recipe.values == "cancelling":
+            values.cancel(draw, a, b)
+        return [a, b]
+
+    def rest(
+        self, recipe: Recipe, draw: Draw, grids: Sequence[tuple[int, int]], highs: Sequence[float]
+    ) -> dict[str, Any]:
+        """The scales, which bring the results to about 1, and the options that both ops have."""
+        arguments: dict[str, Any] = {}
+        for name, grid, high in zip(("scale_a", "scale_b"), grids, highs, strict=True):
+            shape = grid if recipe[name] == "each" else ((1, 1), (1,), ())[(recipe.N + recipe.K) % 3]
+            arguments[name] = values.scales(draw, shape, recipe.values, 2 / high, recipe.spread)
+        if recipe.values == "nonfinite" and recipe.scale_a == "each":
+            spoiled = draw.among([math.nan, math.inf], grids[0]).float()
+            arguments["scale_a"] = spoiled.where(draw.chance(0.2 / grids[0][1], grids[0]), arguments["scale_a"])
+        dtype = recipe.torch_dtype("out_dtype")
+        return arguments | self.bias(recipe, draw, dtype) | ({} if dtype == torch.bfloat16 else {"out_dtype": dtype})
+
+    def from_weights(self, rows: int, columns: int, dtype: str) -> str | None:
+        return f"M=5,N={rows},K={columns},values=weights" if columns <= MAX_INT8_DEPTH else None
+
+    def traffic(self, recipe: Recipe) -> Traffic:
+        M, N, K = recipe.M, recipe.N, recipe.K
+        return Traffic((M + N) * K + M * N * recipe.torch_dtype("out_dtype").itemsize, 2 * M * N * K)
+
+
+class ScaledMmInt8(_Scaled):
+    name = "scaled_mm_int8"
+    fields: ClassVar = {
+        **_SCALED_FIELDS,
+        "values": Choice(*values.SHARED_PATTERNS, "weights"),
+        "zero_points": Choice("no", "each", "tensor", option="zero_points"),
+    }
+    fixed = (
+        "M=1,N=1536,K=4096,values=extremes,then=threads",
+        "M=16,N=576,K=14336,values=cancelling,bias=yes,then=alone",
+        "M=300,N=1100,K=1536,zero_points=each,bias=yes,out_dtype=f32,then=threads",
+        "M=9,N=9,K=65536,values=extremes,zero_points=each,out_dtype=f32",
+        "M=0,N=64,K=64,zero_points=each,bias=yes",
+    )
+    batched = ("a", "scale_a", "zero_points")
+
+    def settle(self, recipe: Recipe) -> Recipe:
+        return recipe.but(K=min(recipe.K, MAX_INT8_DEPTH))
+
+    def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
+        a, b = (each.round_().to(torch.int8) for each in self.operands(recipe, draw, -128, 127, whole=127))
+        arguments = {"a": a, "b": b} | self.rest(recipe, draw, [(recipe.M, 1), (recipe.N, 1)], [127, 127])
+        if recipe.zero_points != "no":
+            shape = (recipe.M, 1) if recipe.zero_points == "each" else (1, 1)
+            ends = draw.among([-128, 127], shape).long()
+            arguments["zero_points"] = ends.where(draw.chance(0.4, shape), draw.integers(-128, 127, shape)).int()
+        return arguments
+
+    def judge(self, case: Case) -> None:
+        given = case.given
+        a, b = given.a.double(), given.b.double()
+        scale = given.scale_a.double() * given.scale_b.double().reshape(1, -1)
+        zero_points = a.new_zeros(1, 1) if given.zero_points is None else given.zero_points.double()
+        raw, shift = a @ b.T, zero_points * b.sum(dim=1)
+        # The zero points' share may be taken off in floats. Each part is converted, scaled twice and added twice.
+        error = compound(5 * F32) * ((raw.abs() + shift.abs()) * scale + bias_of(case).abs())
+        if case.conventions["accumulator"] == "f32":
+            magnitude = (a.abs() + zero_points.abs()) @ b.abs().T
+            error += compound(a.shape[1] * F32) * magnitude * (magnitude > 2**24) * scale
+        check_product(case, Product((raw - shift) * scale, error))
+
+
+class ScaledMmFp8(_Scaled):
+    name = "scaled_mm_fp8"
+    fields: ClassVar = {
+        **_SCALED_FIELDS,
+        "values": Choice(*values.SHARED_PATTERNS, "codes", "subnormal", "weights"),
+        "format_a": Choice("e4m3fn", "e4m3fnuz", "e5m2", rare=True),
+        "format_b": Choice("same", "e4m3fn", "e4m3fnuz", "e5m2", rare=True),
+        "group_size": Choice("row", 128, 32, 64, 256, 16, 3, 1000, option="group_size"),
+        "group_rows": Choice(1, 128, 64, 5, option="group_rows"),
+    }
+    fixed = (
+        "M=1,N=1536,K=4096,values=integers,out_dtype=f32,then=threads",
+        "M=3,N=576,K=7168,values=integers,group_size=128,group_rows=128,out_dtype=f32",
+        "M=16,N=576,K=7168,values=cancelling,group_size=128,group_rows=128,bias=yes",
+        "M=300,N=1100,K=1536,values=integers,group_size=128,group_rows=128,out_dtype=f32,then=threads",
+    )
+    benchmarks: ClassVar = _benchmarks() | {"16x4096x4096-blocks": "M=16,N=4096,K=4096,group_size=128,group_rows=128"}
+
+    def settle(self, recipe: Recipe) -> Recipe:
+        multiple = 1 if recipe.group_size == "row" else recipe.group_size
+        return recipe.but(K=-(-recipe.K // multiple) * multiple)
+
+    def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
+        formats = FORMATS[recipe.format_a], FORMATS[recipe.format_a if recipe.format_b == "same" else recipe.format_b]
+        stretch = recipe.values not in EXACT_PATTERNS
+        codes = {}
+        for name, to, operand in zip("ab", formats, self.operands(recipe, draw, -1, 1, whole=3), strict=True):
+            if recipe.values in ("codes", "subnormal"):
+                # Either operand's smallest codes meet the other's in some cases, and its largest in others.
+                keep = 0x87 if recipe.values == "subnormal" and draw.integer(0, 2) else 0xFF
+                raw = draw.bits(operand.shape, torch.uint8) & keep
+                raw *= decode(raw, to).isfinite()
+            else:
+                slabs = (operand * to.max if stretch else operand).flatten().split(2**16)
+                raw = torch.cat([encode(slab, to).view(torch.uint8) for slab in slabs]).view(operand.shape)
+            if recipe.values == "nonfinite":
+                special = (~decode(torch.arange(256).to(torch.uint8), to).isfinite()).nonzero()[:, 0].to(torch.uint8)
+                spoiled = raw.scatter(1, draw.places(recipe.K, (len(raw), 1)), draw.among(special, (len(raw), 1)))
+                raw = spoiled.where(draw.chance(0.2, (len(raw), 1)), raw)
+            codes[name] = raw.view(to.dtype)
+        options = {name: recipe[name] for name in ("group_size", "group_rows") if recipe[name] not in ("row", 1)}
+        columns = recipe.K // options.get("group_size", recipe.K)
+        grids = [(recipe.M, columns), (-(-recipe.N // recipe.group_rows), columns)]
+        return codes | self.rest(recipe, draw, grids, [each.max for each in formats]) | options
+
+    def judge(self, case: Case) -> None:
+        given, conventions = case.given, case.conventions
+        x = dequantized_fp8(given.a, given.scale_a, given.group_size, 1)
+        weight = dequantized_fp8(given.b, given.scale_b, given.group_size, given.group_rows)
+        # Two scales, the product and the bias. In bfloat16 a scale is rounded, and so is what it gives.
+        roundings = 4 * F32 + (4 * unit_roundoff(torch.bfloat16) if conventions["dequantized"] == "bf16" else 0)
+        accumulator = F32 if conventions["accumulator"] == "f32" else 2.0**-13  # fp22 truncates
+        check_product(case, float_product(case, x, weight, roundings=roundings, accumulator=accumulator))
+
+
+class MmW4A16(_Product):
+    name = "mm_w4a16"
+    fields: ClassVar = {
+        **_FIELDS,
+        "dtype": FloatType(),
+        "values": Choice(*values.SHARED_PATTERNS, "outliers", "scaled", "tiny", "weights"),
+        "group_size": Choice(128, "row", 32, 64, 256, 16, 96, 3),
+        "scale_dtype": Choice("same", "f32", "f16", "bf16", rare=True),
+        "scale_signs": Choice("positive", "mixed", rare=True),
+        "zero_points": Choice("no", "uint8", "int32", option="zero_points"),
+    }
+    fixed = (
+        "M=1,N=1536,K=4096,dtype=f32,values=integers,zero_points=uint8,then=threads",
+        "M=3,N=576,K=14336,dtype=f16,values=cancelling,group_size=64",
+        "M=16,N=192,K=576,dtype=bf16,group_size=row,bias=yes",
+        "M=300,N=1100,K=1536,dtype=bf16,values=integers,group_size=32,zero_points=uint8,bias=yes,then=threads",
+    )
+    typical = tuple(f"M={M},N=256,K=512,dtype={dtype}" for M in (1, 33) for dtype in ("f16", "bf16"))
+    benchmarks: ClassVar = _benchmarks(",dtype=bf16")
+    batched = ("x",)
+
+    def settle(self, recipe: Recipe) -> Recipe:
+        multiple = 2 if recipe.group_size == "row" else math.lcm(2, recipe.group_size)
+        return recipe.but(K=-(-recipe.K // multiple) * multiple)
+
+    def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
+        M, N, K, pattern, dtype = recipe.M, recipe.N, recipe.K, recipe.values, recipe.torch_dtype()
+        size = K if recipe.group_size == "row" else recipe.group_size
+        grid = (N, K // size)
+        scale_dtype = dtype if recipe.scale_dtype == "same" else recipe.torch_dtype("scale_dtype")
+        # Wide scales would leave float16, and beside tiny or huge inputs they would leave float32.
+        is_narrow = torch.float16 in (dtype, scale_dtype) or pattern in ("scaled", "tiny")
+        scales = values.scales(
+            draw, grid, pattern, 0.1, "even" if is_narrow and recipe.spread == "wide" else recipe.spread
+        )
+        if recipe.scale_signs == "mixed":
+            scales *= draw.signs((N, 1) if pattern == "cancelling" else grid)
+        zero_points = draw.bits(grid, torch.uint8) & 15 if recipe.zero_points != "no" else torch.full(grid, 8)
+        zeros = zero_points.to(torch.uint8).repeat_interleave(size, dim=1)
+        own = pattern in ("positive", "integers", "nonfinite", "outliers", "scaled", "tiny")
+        x = draw.floats((M, K), dtype, pattern if own else "integers" if pattern == "cancelling" else "normal")
+        codes = draw.bits((N, K), torch.uint8) & 15
+        match pattern:
+            case "extremes":
+                codes = values.extremes(draw, N, K, 0, 15).to(torch.uint8)
+            case "positive":
+                codes = codes.maximum(zeros)
+            case "sparse_rows":
+                x *= values.few_places(draw, M, K)
+            case "sparse_weights":
+                codes = codes.where(values.few_places(draw, N, K), zeros)
+            case "cancelling":
+                zero_points = zero_points.clamp(3, 12)
+                steps = draw.integers(-3, 3, (N, K))
+                values.cancel(draw, x, steps)
+                codes = (steps + zero_points.repeat_interleave(size, dim=1)).to(torch.uint8)
+            case "weights":
+                weights = draw.floats((N, K), torch.float32, "weights").view(*grid, size)
+                scales = (weights.abs().amax(dim=2) / 7).clamp(min=2.0**-14)
+                codes = ((weights / scales[:, :, None]).round() + 8).to(torch.uint8).view(N, K)
+        arguments = {"x": x, "weight": codes[:, 0::2] | codes[:, 1::2] << 4, "scales": scales.to(scale_dtype)}
+        if recipe.zero_points != "no":
+            arguments["zero_points"] = zero_points.to(getattr(torch, recipe.zero_points))
+        return arguments | self.bias(recipe, draw, dtype)
+
+    def judge(self, case: Case) -> None:
+        given, conventions = case.given, case.conventions
+        weight = dequantized_int4(given.weight, given.scales, given.zero_points)
+        sizes, roundings = None, 3 * F32  # the scale, the product and the bias
+        if conventions["zero_point"] == "factored":
+            # Whether codes are counted from 0 or from 8, a code and its zero point come to at most 30 steps.
+            sizes = 30 * given.scales.double().abs().repeat_interleave(weight.shape[1] // given.scales.shape[1], dim=1)
+            roundings += 2 * F32
+        if conventions["dequantized"] == "input":
+            roundings += (1 + (given.scales.dtype != given.x.dtype)) * unit_roundoff(given.x.dtype)
+        if conventions["products"] == "tf32" and given.x.dtype == torch.float32:
+            roundings += 2 * 2.0**-10  # both operands may be truncated
+        check_product(case, float_product(case, given.x.double(), weight, roundings=roundings, sizes=sizes))
+
+    def from_weights(self, rows: int, columns: int, dtype: str) -> str | None:
+        size = next((size for size in (128, 64, 32) if columns % size == 0), "row")
+        return f"M=5,N={rows},K={columns + columns % 2},dtype={dtype},values=weights,group_size={size}"
+
+    def traffic(self, recipe: Recipe) -> Traffic:
+        M, N, K, itemsize = recipe.M, recipe.N, recipe.K, recipe.torch_dtype().itemsize
+        groups = 1 if recipe.group_size == "row" else K // recipe.group_size
+        return Traffic(N * K // 2 + (N * groups + M * K + M * N) * itemsize, 2 * M * N * K)
