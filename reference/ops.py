@@ -2,10 +2,14 @@
 
 from kernproof.reference.kv_cache import kv_write
 from kernproof.reference.quant import mm_w4a16, quant_fp8, quant_int8, repack_int4, scaled_mm_fp8, scaled_mm_int8
+from kernproof.reference.kv_cache import kv_gather, kv_write, paged_attention
+from kernproof.reference.quant import quant_fp8, quant_int8
 
 __all__ = [
+    "kv_gather",
     "kv_write",
     "mm_w4a16",
+    "paged_attention",
     "quant_fp8",
     "quant_int8",
     "repack_int4",

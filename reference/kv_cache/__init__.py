@@ -1,5 +1,6 @@
 """The paged cache of attention keys and values."""
 
+from kernproof.reference.kv_cache.attention import paged_attention
 from kernproof.reference.kv_cache.dtypes import (
     STR_DTYPE_TO_TORCH_DTYPE,
     get_kv_cache_torch_dtype,
@@ -7,6 +8,7 @@ from kernproof.reference.kv_cache.dtypes import (
     kv_cache_dtype_str_to_dtype,
     kv_cache_uses_per_token_head_scales,
 )
+from kernproof.reference.kv_cache.gather import kv_gather
 from kernproof.reference.kv_cache.nvfp4_pages import nvfp4_kv_cache_full_dim, nvfp4_split_data_scale
 from kernproof.reference.kv_cache.quant_config import (
     MODELOPT_TO_VLLM_KV_CACHE_DTYPE_MAP,
@@ -26,8 +28,10 @@ __all__ = [
     "is_quantized_kv_cache",
     "kv_cache_dtype_str_to_dtype",
     "kv_cache_uses_per_token_head_scales",
+    "kv_gather",
     "kv_write",
     "nvfp4_kv_cache_full_dim",
     "nvfp4_split_data_scale",
+    "paged_attention",
     "resolve_kv_cache_dtype_string",
 ]

@@ -1,0 +1,180 @@
+"""paged_attention."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+
+from kernproof._backends.declaration import DTYPES
+from kernproof._harness import Case, Choice, Draw, FloatType, Recipe, Size, Spec, Traffic, bounded, require
+from kernproof.conformance.specs import kv_caches as caches
+from kernproof.conformance.specs.attention_bound import true_and_error
+from kernproof.reference.kv_cache.attention import spans
+from kernproof.reference.kv_cache.pages import Pages
+
+_MODEL = "H=8,group=4,D=128,size=16,lengths=equal,dtype=bf16,index=int32"
+_SCALES = {"default": None, "one": 1.0, "small": 0.03, "zero": 0.0, "negative": -0.2}
+
+
+class PagedAttention(Spec):
+    name = "paged_attention"
+    fields: ClassVar = {
+        "B": Size(1025, usual=4, interpreted=9),
+        "L": Size(131073, usual=100, interpreted=1025),
+        "Q": Size(2049, least=1, usual=24, interpreted=129),
+        "H": Size(128, least=1, usual=3, interpreted=9),
+        "group": Size(128, least=1, usual=6),
+        "D": Size(576, least=1, usual=48),
+        "size": Size(256, least=1, usual=17),
+        "spare": Size(64, usual=2, default=0),
+        "dtype": FloatType(),
+        "phase": Choice("decode", "prefill", "mixed", option="query_start_loc"),
+        "mask": Choice("causal", "none", option="causal", rare=True),
+        "window": Choice(0, 1, 2, 7, 16, 33, 128, 4096, option="sliding_window"),
+        "scale": Choice(*_SCALES, option="scale"),
+        "values": Choice("normal", "needles", "edges", "pairs", "peaked", "shifted", "flat", "nonfinite"),
+        **caches.TABLE_FIELDS,
+        **caches.CACHE_FIELDS,
+    }
+    fixed = (
+        "B=2,L=1100,H=8,group=4,D=128,size=16,dtype=bf16,values=needles,stale=nan,query.layout=spaced,then=threads",
+        "B=2,L=300,Q=150,H=2,group=4,D=128,size=16,dtype=f16,phase=mixed,window=128,values=edges,stale=nan",
+        "B=1,L=9000,H=1,group=8,D=64,size=16,dtype=bf16,window=4096,values=edges,kv_cache_dtype=fp8,scales=scalar",
+        "B=2,L=20,H=32,D=128,size=16,dtype=f16,cache=huge",
+    )
+    typical = tuple(f"B=3,L=100,H=2,group=4,D=64,size=16,dtype={dtype}" for dtype in DTYPES)
+    benchmarks: ClassVar = {
+        "decode-16x2048": f"B=16,L=2048,{_MODEL}",
+        "decode-1x2048": f"B=1,L=2048,{_MODEL}",
+        "decode-16x2048-fp8": f"B=16,L=2048,{_MODEL},kv_cache_dtype=fp8,scales=scalar",
+        "prefill-256of2048": f"B=1,L=2048,Q=256,phase=prefill,{_MODEL}",
+    }
+    batched = ("query", "block_table", "seq_lens")
+
+    def settle(self, recipe: Recipe) -> Recipe:
+        if recipe.phase == "decode":
+            recipe = recipe.but(Q=1)
+        if recipe.mask == "none":
+            recipe = recipe.but(window=0)
+        elif recipe.L:
+            recipe = recipe.but(L=max(recipe.L, recipe.Q))
+        return caches.settle_cache(recipe, caches.table_blocks(recipe))
+
+    def rows_are_independent(self, recipe: Recipe) -> bool:
+        return recipe.phase == "decode"
+
+    def work(self, recipe: Recipe) -> int:
+        cached = caches.table_blocks(recipe) * recipe.size * recipe.H * recipe.D
+        rows = recipe.B * recipe.Q * recipe.H * recipe.group
+        return cached + rows * (recipe.D + recipe.L * (1 + recipe.D // 64)) + 1000 * recipe.B
+
+    def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
+        arguments = caches.new_caches(recipe, draw, caches.table_blocks(recipe))
+        keys, values = caches.both_pages(recipe, arguments)
+        for pages in (keys, values):
+            _fill(recipe, draw, pages, is_keys=pages is keys)
+        lengths, table = caches.draw_lengths(recipe, draw), caches.draw_table(recipe, draw)
+        counts = _query_counts(recipe, draw, lengths)
+        query = _queries(recipe, draw, keys, table, lengths, counts)
+        first = (lengths - counts + 1 - recipe.window).clamp(min=0) if recipe.window else lengths * 0
+        index = getattr(torch, recipe.index)
+        options = {
+            "query_start_loc": None if recipe.phase == "decode" else _starts(counts).to(index),
+            "scale": _SCALES[recipe.scale],
+            "causal": False if recipe.mask == "none" else None,
+            "sliding_window": recipe.window or None,
+        }
+        return (
+            {"query": query.to(recipe.torch_dtype()), "seq_lens": lengths.to(index)}
+            | caches.leave_only(recipe, draw, arguments, table, first, lengths * (counts > 0))
+            | {name: value for name, value in options.items() if value is not None}
+        )
+
+    def judge(self, case: Case) -> None:
+        given, got, table = case.given, case.got.output, caches.judged_table(case)
+        pages = caches.given_pages(case.recipe, given)
+        scale = case.recipe.D**-0.5 if given.scale is None else given.scale
+        true, error = torch.zeros(2, *got.shape, dtype=torch.float64)
+        is_free = torch.zeros(got.shape, dtype=torch.bool)
+        for span in spans(given.seq_lens, given.query_start_loc, given.causal, given.sliding_window):
+            key, value = (each.read_sequence(table[span.sequence], span.first, span.end).double() for each in pages)
+            true[span.queries], error[span.queries] = true_and_error(
+                given.query[span.queries], key, value, scale, span.hidden, case.conventions
+            )
+            if case.recipe.values == "nonfinite":  # 0 * NaN spreads it to the queries that it is hidden from
+                is_spoiled = (key + value).isnan().any(2).any(0).repeat_interleave(case.recipe.group)
+                is_free[span.queries] = is_spoiled[:, None]
+        if "shows_nonfinite" in case.properties:
+            require("output", "must show a NaN that its query sees", ~(true.isnan() & got.isfinite()), got)
+        bounded("output", got, torch.where(is_free, got.double(), true), error.masked_fill(is_free, 0.0))
+
+    def traffic(self, recipe: Recipe) -> Traffic:
+        seen = min(recipe.window or recipe.L, recipe.L - (recipe.Q - 1) // 2 * (recipe.mask == "causal"))
+        read = min(recipe.L, (recipe.window or recipe.L) + recipe.Q - 1) * caches.token_bytes(recipe)
+        elements = recipe.B * recipe.Q * recipe.H * recipe.group * recipe.D
+        return Traffic(recipe.B * read + 2 * elements * recipe.torch_dtype().itemsize, 4 * elements * seen)
+
+
+def _starts(counts: torch.Tensor) -> torch.Tensor:
+    return torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+
+
+def _fill(recipe: Recipe, draw: Draw, pages: Pages, is_keys: bool) -> None:
+    """Ordinary numbers in every slot. A cache of plain floats has them already."""
+    if not pages.storage.format and recipe.values not in ("shifted", "nonfinite"):
+        return
+    blocks, size = pages.data.shape[:2]
+    step = max(2**20 // (size * recipe.H * recipe.D), 1)
+    for slots in torch.arange(blocks * size).split(step * size):
+        x = draw.normal((len(slots), recipe.H, recipe.D))
+        if recipe.values == "shifted" and is_keys:
+            x[:, :, 0] = 4.0
+        if recipe.values == "nonfinite":
+            x[:, :, draw.integer(0, recipe.D - 1)][draw.chance(0.4 / max(recipe.L, 2), x.shape[:2])] = math.nan
+        pages.write(slots // size, slots % size, x)
+
+
+def _query_counts(recipe: Recipe, draw: Draw, lengths: torch.Tensor) -> torch.Tensor:
+    counts = torch.full_like(lengths, recipe.Q)
+    if recipe.phase == "mixed":  # chunks, decodes and sequences that sit out. The longest sequence keeps all Q
+        kinds = torch.stack([counts * 0, counts * 0 + 1, draw.integers(1, recipe.Q, counts.shape), counts])
+        counts = torch.where(lengths == recipe.L, counts, kinds.gather(0, draw.integers(0, 3, (1, recipe.B)))[0])
+    return counts if recipe.mask == "none" else torch.where(lengths > 0, counts.minimum(lengths), counts)
+
+
+def _queries(
+    recipe: Recipe, draw: Draw, keys: Pages, table: torch.Tensor, lengths: torch.Tensor, counts: torch.Tensor
+) -> torch.Tensor:
+    """A bound is loose for a long average, so most patterns give a few keys all the weight."""
+    shape = (int(counts.sum()), recipe.H * recipe.group)
+    query, scale = draw.normal((*shape, recipe.D)).double(), _SCALES[recipe.scale] or recipe.D**-0.5
+    match recipe.values:
+        case "flat":
+            return query * 0
+        case "peaked":
+            return query * 8
+        case "shifted":  # all of a row's scores are beyond the range of exp, or below any stand-in for -inf
+            query[:, :, 0] = draw.among([40.0, -40.0, -40.0, -4000.0 / max(1, recipe.D // 8)], shape) / scale
+            return query.clamp(-60000, 60000)
+        case "needles" | "edges" | "pairs" if recipe.L:
+            sequence = torch.repeat_interleave(counts)[:, None]
+            end = lengths[sequence]
+            own = end - (_starts(counts)[sequence + 1] - torch.arange(shape[0])[:, None])
+            own = end - 1 if recipe.mask == "none" else own
+            first = (own + 1 - recipe.window).clamp(min=0) if recipe.window else own * 0
+            head = torch.arange(shape[1]) // recipe.group
+
+            def needle() -> torch.Tensor:
+                """For each row, a key: one of those at the ends of its view, just outside it, or anywhere in it."""
+                token = first + draw.places(recipe.L, shape) % (own - first + 1).clamp(min=1)
+                if recipe.values == "edges":
+                    token = torch.where(draw.chance(0.5, shape), own + 1, first) - draw.integers(0, 1, shape)
+                token = token.clamp(0, recipe.L - 1)
+                slots, inverse = (table[sequence, token // keys.size] * keys.size + token % keys.size).unique(
+                    return_inverse=True
+                )
+                return keys.read(slots // keys.size, slots % keys.size)[inverse, head].double()
+
+            aimed = needle() + needle() if recipe.values == "pairs" else needle()
+            return aimed * math.copysign(2.0 ** round(math.log2(32 / abs(scale) / recipe.D)), scale)
+    return query
