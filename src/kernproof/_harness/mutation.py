@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from kernproof._backends import find_backend
+from kernproof._errors import ArgumentError
 from kernproof._harness.check import Settings, check
 from kernproof._harness.finding import Failed
 from kernproof._harness.recipe import Recipe
@@ -74,11 +75,11 @@ class _UsualTest(Session):
         except Failed:
             return False
         got += [stage.passed[name] for name in before]
-        expected = [
-            *as_tuple(find_backend("reference").dispatcher(spec.op)(**(stage.passed | before))),
-            *before.values(),
-        ]
-        return all(map(_close, got, expected))
+        try:
+            returned = find_backend("reference").dispatcher(spec.op)(**(stage.passed | before))
+        except ArgumentError:  # the candidate spoiled an input, so the usual test fails too
+            return False
+        return all(map(_close, got, [*as_tuple(returned), *before.values()]))
 
 
 def _close(got: torch.Tensor, expected: torch.Tensor) -> bool:
