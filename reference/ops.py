@@ -3,6 +3,7 @@
 from kernproof.reference.kv_cache import kv_write
 from kernproof.reference.quant import mm_w4a16, quant_fp8, quant_int8, repack_int4, scaled_mm_fp8, scaled_mm_int8
 from kernproof.reference.kv_cache import kv_gather, kv_write, paged_attention
+from kernproof.reference.loaders import load_shard, scatter_embeddings
 from kernproof.reference.quant import quant_fp8, quant_int8
 
 __all__ = [
@@ -15,4 +16,8 @@ __all__ = [
     "repack_int4",
     "scaled_mm_fp8",
     "scaled_mm_int8",
+    "load_shard",
+    "quant_fp8",
+    "quant_int8",
+    "scatter_embeddings",
 ]

@@ -17,12 +17,16 @@ def ops_or_reference(ops: Any) -> Any:
 
 
 class Layer(nn.Module):
-    """`ops` is anything with the ops as attributes: the reference (the default), `kernproof.ops`, or a wrapper."""
+    """`ops` is anything with the ops as attributes: the reference (the default), `kernproof.ops`, or a wrapper.
+
+    A wrapper that must know who calls it has a method `for_layer(name)`, which gives that layer's own ops.
+    """
 
     def __init__(self, prefix: str = "", ops: Any = None, disable_tp: bool = False) -> None:
         super().__init__()
         self.prefix = prefix
-        self.ops = ops_or_reference(ops)
+        ops = ops_or_reference(ops)
+        self.ops = ops.for_layer(self.label) if hasattr(ops, "for_layer") else ops
         self.tp_group = Group() if disable_tp else get_tp_group()
         self.tp_rank, self.tp_size = self.tp_group.rank_in_group, self.tp_group.world_size
 

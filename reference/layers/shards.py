@@ -1,12 +1,20 @@
 """Which part of a checkpoint's tensor a rank holds, and the copy that puts it there."""
 
+import math
+import mmap
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from kernproof._schema import FLOATS
+
+CODES = (torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn)
+_OP_DTYPES = [{first, second} for first in FLOATS for second in FLOATS] + [{each} for each in CODES]
+_WORTH_A_MAPPING = 2**18
 _WIDE_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _WIDE_INTEGERS = (torch.int64, torch.int32)
 
@@ -50,9 +58,23 @@ def set_weight_attrs(weight: torch.Tensor, attributes: dict[str, Any]) -> None:
 
 def new_parameter(shape: Sequence[int], dtype: torch.dtype, **attributes: Any) -> nn.Parameter:
     """Left unwritten, so that its memory is first touched by the loader."""
-    parameter = nn.Parameter(torch.empty(tuple(shape), dtype=dtype), requires_grad=False)
+    parameter = nn.Parameter(_unwritten(tuple(shape), dtype), requires_grad=False)
     set_weight_attrs(parameter, attributes)
     return parameter
+
+
+def _unwritten(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """On huge pages where Linux has them: faulting small ones in takes longer than all the rest of loading.
+
+    Neighbouring mappings merge, so parameters smaller than a huge page share one.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size >= _WORTH_A_MAPPING and hasattr(mmap, "MADV_HUGEPAGE") and torch.empty(0).is_cpu:
+        with suppress(OSError, OverflowError):
+            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            pages.madvise(mmap.MADV_HUGEPAGE)
+            return torch.frombuffer(pages, dtype=dtype).view(shape).detach()
+    return torch.empty(shape, dtype=dtype)
 
 
 def check_loadable(weight: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> None:
@@ -66,8 +88,14 @@ def check_loadable(weight: torch.Tensor, shape: Sequence[int], dtype: torch.dtyp
 
 def copy_span(ops: Any, param: torch.Tensor, weight: torch.Tensor, dim: int, span: Span) -> None:
     """Slice `weight` along `dim`, cast it and put it in its place in `param`."""
-    param = param.detach()
-    param.narrow(dim, span.offset, span.length).copy_(weight.detach().narrow(dim, span.start, span.length))
+    if param.dim() == 1:
+        param, weight, dim = param[None], weight[None], 1
+    if param.dim() == 2 and param.device == weight.device and {param.dtype, weight.dtype} in _OP_DTYPES:
+        ops.load_shard(
+            param.detach(), weight.detach(), dim=dim, start=span.start, offset=span.offset, length=span.length
+        )
+    else:  # to another device, where only the slice should travel
+        param.detach().narrow(dim, span.offset, span.length).copy_(weight.detach().narrow(dim, span.start, span.length))
 
 
 def default_weight_loader(param: torch.Tensor, loaded_weight: torch.Tensor) -> None:

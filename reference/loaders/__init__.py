@@ -5,6 +5,7 @@ from kernproof.reference.loaders.auto import AutoWeightsLoader, unloaded_paramet
 from kernproof.reference.loaders.checkpoint import Checkpoint, CheckpointError
 from kernproof.reference.loaders.children import collect_children, no_init_weights
 from kernproof.reference.loaders.config import ModelConfig, get_draft_quant_config
+from kernproof.reference.loaders.copies import load_shard, scatter_embeddings
 from kernproof.reference.loaders.mapper import WeightsMapper
 from kernproof.reference.loaders.model import init_vllm_registered_model, load_model, register_model
 from kernproof.reference.loaders.multimodal import NestedTensors, flatten_bn, merge_multimodal_embeddings
@@ -54,6 +55,7 @@ __all__ = [
     "is_pp_missing_parameter",
     "isin_list",
     "load_model",
+    "load_shard",
     "make_empty_intermediate_tensors_factory",
     "make_layers",
     "maybe_offload_to_cpu",
@@ -62,6 +64,7 @@ __all__ = [
     "no_init_weights",
     "process_eagle_weight",
     "register_model",
+    "scatter_embeddings",
     "sequence_parallel_chunk",
     "set_cpu_offload_max_bytes",
     "split_list_into_ranges",

@@ -64,7 +64,7 @@ def load_model(
     config_file = checkpoint.folder / "config.json"
     hf_config = read_json(config_file)
     try:
-        config = ModelConfig(hf_config, dtype or _stored_dtype(hf_config), None, ops)
+        config = ModelConfig(hf_config, dtype or stored_dtype(hf_config), None, ops)
         with torch.device(device) if device else nullcontext():
             model = init_vllm_registered_model(config)
     except ValueError as error:
@@ -80,7 +80,7 @@ def load_model(
     return model.eval()
 
 
-def _stored_dtype(hf_config: Mapping[str, Any]) -> torch.dtype:
+def stored_dtype(hf_config: Mapping[str, Any]) -> torch.dtype:
     name = str(hf_config.get("dtype") or hf_config.get("torch_dtype") or "float32").lower().removeprefix("torch.")
     if name not in _DTYPES:
         raise ValueError(f"the dtype must be {', '.join(_DTYPES)}, got {name!r}")

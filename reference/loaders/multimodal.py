@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from kernproof._schema import FLOATS
 from kernproof.reference.layers.base import ops_or_reference
 
 NestedTensors: TypeAlias = "torch.Tensor | Sequence[NestedTensors]"
@@ -45,4 +46,11 @@ def _leaves(nested: NestedTensors) -> list[torch.Tensor]:
 
 
 def _scatter(ops: Any, into: torch.Tensor, rows: torch.Tensor, mask: torch.Tensor) -> None:
-    into[mask] = rows.to(into.dtype)
+    if into.dtype not in FLOATS or rows.dtype not in FLOATS or into.requires_grad or rows.requires_grad:
+        into[mask] = rows.to(into.dtype)
+    elif into.dim() == 2 or into.is_contiguous():
+        ops.scatter_embeddings(torch.atleast_2d(into).flatten(0, -2), rows, mask.flatten())
+    else:  # flattening would make a copy
+        counts = mask.reshape(len(mask), -1).sum(1).tolist()
+        for part, its_rows, its_mask in zip(into, rows.split(counts), mask, strict=True):
+            _scatter(ops, part, its_rows, its_mask)

@@ -1,0 +1,132 @@
+// load_shard and scatter_embeddings.
+#include "export.h"
+#include "parallel.h"
+#include "vec/vec.h"
+
+namespace kernproof {
+namespace {
+
+// Copies `count` elements, whose steps are given in elements.
+using CopyRun = void (*)(const char* from, int64_t from_step, char* to, int64_t to_step, int64_t count);
+
+template <class Bits>
+void move_run(const char* from, int64_t from_step, char* to, int64_t to_step, int64_t count) {
+  if (from_step == 1 && to_step == 1) {
+    std::memcpy(to, from, count * sizeof(Bits));
+    return;
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    write_unaligned(to + i * to_step * sizeof(Bits), read_unaligned<Bits>(from + i * from_step * sizeof(Bits)));
+  }
+}
+
+template <class From, class To>
+void cast_run(const char* from, int64_t from_step, char* to, int64_t to_step, int64_t count) {
+  const From* source = reinterpret_cast<const From*>(from);
+  To* target = reinterpret_cast<To*>(to);
+  int64_t done = 0;
+  if (from_step == 1 && to_step == 1) {
+#pragma GCC unroll 4
+    for (; done + kLanes <= count; done += kLanes) store(target + done, load(source + done));
+  }
+  for (; done < count; done += kLanes) {
+    const int64_t lanes = std::min<int64_t>(kLanes, count - done);
+    From read[kLanes] = {};
+    To written[kLanes];
+    for (int64_t i = 0; i < lanes; ++i) read[i] = source[(done + i) * from_step];
+    store(written, load(read));
+    for (int64_t i = 0; i < lanes; ++i) target[(done + i) * to_step] = written[i];
+  }
+}
+
+CopyRun copy_run_for(const Tensor& from, const Tensor& to) {
+  if (from.dtype == to.dtype) {
+    return to.itemsize == 1 ? move_run<uint8_t> : to.itemsize == 2 ? move_run<uint16_t> : move_run<uint32_t>;
+  }
+  CopyRun run = nullptr;
+  with_float_type(from.dtype, [&]<class From>() {
+    with_float_type(to.dtype, [&]<class To>() {
+      if constexpr (!std::is_same_v<From, To>) run = cast_run<From, To>;
+    });
+  });
+  return run;
+}
+
+// A matrix from some row and column on.
+struct Window {
+  char* first;
+  int64_t row_step, column_step, itemsize;
+
+  Window(const Tensor& of, int axis = 0, int64_t start = 0)
+      : first(of.bytes + start * of.stride(axis) * of.itemsize),
+        row_step(of.stride(0)),
+        column_step(of.stride(1)),
+        itemsize(of.itemsize) {}
+
+  char* at(int64_t row, int64_t column) const { return first + (row * row_step + column * column_step) * itemsize; }
+  void transpose() { std::swap(row_step, column_step); }
+  bool is_dense(int64_t columns) const { return column_step == 1 && row_step == columns; }
+};
+
+// A transposed source is read in tiles of this side, so that each of its cache lines is fetched once.
+constexpr int64_t kTile = 64;
+
+void load_shard(Tensor param, Tensor weight, int64_t dim, int64_t start, int64_t offset,
+                std::optional<int64_t> length) {
+  int64_t rows = param.size(0), columns = param.size(1);
+  (dim ? columns : rows) = length.value_or(weight.size(dim) - start);
+  if (rows == 0 || columns == 0) return;
+  Window from(weight, dim, start), to(param, dim, offset);
+  if (columns == 1 || (rows > 1 && to.row_step < to.column_step)) {
+    std::swap(rows, columns);
+    from.transpose();
+    to.transpose();
+  }
+  const CopyRun run = copy_run_for(weight, param);
+  const auto copy = [&](int64_t row, int64_t column, int64_t count) {
+    run(from.at(row, column), from.column_step, to.at(row, column), to.column_step, count);
+  };
+
+  if (rows == 1 || (from.is_dense(columns) && to.is_dense(columns))) {
+    parallel_for(rows * columns, 1, [&](int64_t begin, int64_t end) { copy(0, begin, end - begin); });
+    return;
+  }
+  const int64_t width = from.row_step < from.column_step ? kTile : columns;
+  parallel_for(rows, columns, [&](int64_t begin, int64_t end) {
+    for (int64_t top = begin; top < end; top += kTile) {
+      for (int64_t left = 0; left < columns; left += width) {
+        for (int64_t row = top; row < std::min(top + kTile, end); ++row)
+          copy(row, left, std::min(width, columns - left));
+      }
+    }
+  });
+}
+
+void scatter_embeddings(Tensor inputs_embeds, Tensor embeddings, Tensor mask) {
+  const int64_t tokens = mask.size(0), width = embeddings.size(1);
+  if (width == 0) return;
+  const Window from(embeddings), to(inputs_embeds);
+  const CopyRun run = copy_run_for(embeddings, inputs_embeds);
+  const bool dense = from.is_dense(width) && to.is_dense(width);
+  // Threads share the embeddings, not the tokens, since an image's placeholders lie side by side.
+  parallel_for(embeddings.size(0), width, [&](int64_t begin, int64_t end) {
+    const auto is_placeholder = [&](int64_t token) { return token < tokens && *mask.at<uint8_t>(token); };
+    for (int64_t token = 0, row = 0; token < tokens && row < end; ++token) {
+      if (!is_placeholder(token)) continue;
+      int64_t count = 1;
+      if (row >= begin) {
+        while (dense && row + count < end && is_placeholder(token + count)) ++count;
+        run(from.at(row, 0), from.column_step, to.at(token, 0), to.column_step, count * width);
+      }
+      row += count;
+      token += count - 1;
+    }
+  });
+}
+
+}  // namespace
+
+KERNPROOF_EXPORT(load_shard)
+KERNPROOF_EXPORT(scatter_embeddings)
+
+}  // namespace kernproof
