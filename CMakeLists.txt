@@ -20,9 +20,17 @@ function(add_kernel_library isa)
   install(TARGETS kernproof_${isa} LIBRARY DESTINATION kernproof/_lib)
 endfunction()
 
+set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2)
+
+if(KERNPROOF_SIMDE)
+  # For tests only: the AVX-512 sources, on an AVX2 processor. The value is the folder that holds simde/.
+  add_kernel_library(avx512_emulated ${avx2_flags} -O1 -Wno-psabi -DKERNPROOF_AVX512 -DKERNPROOF_EMULATED)
+  target_include_directories(kernproof_avx512_emulated SYSTEM PRIVATE ${KERNPROOF_SIMDE})
+  return()
+endif()
+
 add_kernel_library(generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2)
   add_kernel_library(avx2 ${avx2_flags} -mtune=haswell)
   add_kernel_library(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mtune=icelake-server)
 endif()

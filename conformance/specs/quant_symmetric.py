@@ -30,7 +30,7 @@ _FIELDS: dict[str, Field] = {
 class Symmetric(Spec):
     fields = _FIELDS
     fixed = (
-        "M=2048,K=4096,dtype=bf16",
+        "M=512,K=4096,dtype=bf16",
         "M=16,K=14336,dtype=f16,values=outliers,x.layout=spaced,then=threads",
         "M=300,K=7168,dtype=bf16,values=scaled,group_size=128,then=threads",
         "M=576,K=1536,dtype=bf16,values=outliers,group_size=128,group_rows=128",

@@ -1,5 +1,6 @@
 """The C++ kernels: one shared library per instruction set."""
 
+import os
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,11 +17,13 @@ INSTRUCTION_SETS = {"generic": "", "avx2": "AVX2, FMA and F16C", "avx512": "AVX-
 
 class Cpu(BuiltIn):
     def __init__(self, isa: str) -> None:
-        super().__init__(f"cpu-{isa}", missing=lambda: _missing(isa))
-        self.isa = isa
+        is_emulated = _path(f"{isa}_emulated") is not None
+        needs = "avx2" if is_emulated else isa
+        super().__init__(f"cpu-{isa}", how="emulated" if is_emulated else "native", missing=lambda: _missing(needs))
+        self.library = f"{isa}_emulated" if is_emulated else isa
 
     def find_launch(self, op: Op) -> Launch | None:
-        return getattr(_library(self.isa), op.name, None)
+        return getattr(_library(self.library), op.name, None)
 
 
 @cache
@@ -35,6 +38,8 @@ def _missing(isa: str) -> str | None:
 def _path(isa: str) -> Path | None:
     # An editable install has two package folders: the checkout's, and the one with the build's products.
     folders = [Path(folder, "_lib") for folder in kernproof.__path__]
+    if extra := os.environ.get("KERNPROOF_LIBRARIES"):  # builds for tests, such as the emulated one
+        folders.insert(0, Path(extra))
     return next((path for folder in folders if (path := folder / f"libkernproof_{isa}.so").exists()), None)
 
 

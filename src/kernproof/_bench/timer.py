@@ -65,6 +65,8 @@ def timed_parts(stage: Stage) -> tuple[Callable[[], None], Callable[[], None]]:
 class Timer(Session):
     """`finding` keeps the first thing that went wrong. A peer is timed all the same, unless it cannot run at all."""
 
+    tunes_allocator = False  # a kernel that allocates is timed as it comes
+
     def enter(self, recipe: Recipe, judged: bool) -> None:
         self.finding: Finding | None = None
         self.judged = judged

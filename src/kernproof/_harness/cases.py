@@ -1,14 +1,20 @@
 """The list of cases for one kernel under one profile."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 from kernproof._harness import generate
 from kernproof._harness.checkpoint import Checkpoint
+from kernproof._harness.fields import Choice
 from kernproof._harness.profiles import Effort, effort_of
 from kernproof._harness.recipe import Recipe
 from kernproof._harness.spec import Spec
 from kernproof._harness.support import Narrower, Support
+
+_FIRST_BATCH = 48
+_ROOM = 16
 
 
 @dataclass
@@ -21,60 +27,80 @@ class CaseList:
 
 
 def list_cases(spec: Spec, support: Support, profile: str, seed: int, weights: Checkpoint | None = None) -> CaseList:
-    """Smallest first, so that a plain fault is found in a plain case."""
     effort, narrower, cases = effort_of(profile, support.how), Narrower(spec, support), CaseList()
-    caps = {name: size.interpreted for name, size in spec.sizes.items() if size.interpreted and support.how != "native"}
+    is_interpreted = support.how == "interpreted"
+    caps = _caps(spec, is_interpreted)
 
-    def add(recipe: Recipe) -> None:
-        fitted, reasons = narrower.fit(recipe)
-        cases.left_out.update(reasons)
-        if fitted is not None:
-            cases.recipes.append(fitted)
+    def add(recipes: Iterable[Recipe]) -> None:
+        """Smallest first, so that a plain fault is found in a plain case. Empty tensors wait a little."""
+        fits = [narrower.fit(recipe) for recipe in recipes]
+        cases.left_out.update(reason for _, reasons in fits for reason in reasons)
+        fitted = [recipe for recipe, _ in fits if recipe is not None]
+        cases.recipes += sorted(fitted, key=lambda each: spec.work(each) + 4096 * bool(spec.empty_sizes(each)))
 
-    drawn = [(recipe, None) for recipe in generate.drawn(spec, effort.drawn, seed)]
-    for recipe, about in generate.swept(spec, effort.swept, seed) + drawn:
-        smaller = _within(
-            spec, recipe.but(**{name: min(recipe[name], cap) for name, cap in caps.items()}), about, effort
-        )
-        if about and smaller[about] < recipe[about]:
-            cases.capped["the largest sizes"] += 1
-        add(smaller)
-    for recipe in map(spec.parse, spec.fixed):
-        if spec.work(recipe) > effort.most_work or any(recipe[name] > cap for name, cap in caps.items()):
-            cases.capped["fixed cases at model sizes"] += 1
-        else:
-            add(recipe)
-    # Empty tensors wait until the ordinary small cases have passed.
-    cases.recipes.sort(
-        key=lambda each: (
-            spec.work(each) + 4096 * any(each[name] == 0 < size.default for name, size in spec.sizes.items())
-        )
+    generated, made_smaller = _generated(spec, effort, seed, is_interpreted)
+    fixed = [
+        recipe
+        for recipe in map(spec.parse, spec.fixed)
+        if spec.work(recipe) <= effort.most_work and all(recipe[name] <= cap for name, cap in caps.items())
+    ]
+    # The first batch has each size's extremes, so most faults show early however large a case they need.
+    add(generated[:_FIRST_BATCH])
+    add([*generated[_FIRST_BATCH:], *fixed])
+    cases.capped += Counter(
+        {"the largest sizes": made_smaller, "fixed cases at model sizes": len(spec.fixed) - len(fixed)}
     )
 
     if weights and spec.from_weights(1, 1, "f32") is not None:
         slabs = list(weights.slabs(effort.weight_work, min(caps.values(), default=None)))
         kept = slabs[:: -(-len(slabs) // (effort.weight_slabs or len(slabs)))]
-        if len(kept) < len(slabs):
-            cases.capped[f"slabs of the checkpoint (of {len(slabs)})"] += len(slabs) - len(kept)
-        for slab in kept:
-            settings = spec.from_weights(slab.rows, slab.columns, slab.dtype)
-            add(spec.parse(settings or "").but(tensor=slab.tensor, row=slab.row))
+        cases.capped += Counter({"slabs of the checkpoint": len(slabs) - len(kept)})
+        add(
+            spec.parse(spec.from_weights(slab.rows, slab.columns, slab.dtype) or "").but(
+                tensor=slab.tensor, row=slab.row
+            )
+            for slab in kept
+        )
     cases.recipes = list(dict.fromkeys(cases.recipes))
     return cases
 
 
+def _caps(spec: Spec, is_interpreted: bool) -> dict[str, int]:
+    return {name: size.interpreted for name, size in spec.sizes.items() if size.interpreted and is_interpreted}
+
+
+@cache
+def _generated(spec: Spec, effort: Effort, seed: int, is_interpreted: bool) -> tuple[list[Recipe], int]:
+    """The recipes, and how many of them did not reach the size that they are about."""
+    caps = _caps(spec, is_interpreted)
+    drawn = [(recipe, None) for recipe in generate.drawn(spec, effort.drawn, seed)]
+    recipes, made_smaller = [], 0
+    for recipe, about in generate.swept(spec, effort.swept, seed) + drawn:
+        capped = recipe.but(**{name: min(recipe[name], cap) for name, cap in caps.items()})
+        recipes.append(_within(spec, capped, about, effort))
+        made_smaller += about is not None and recipes[-1][about] < recipe[about]
+    return recipes, made_smaller
+
+
 def _within(spec: Spec, recipe: Recipe, about: str | None, effort: Effort) -> Recipe:
-    """Halve the largest size until the case is cheap enough, sparing the one that it is about as long as possible."""
-    others = [name for name in spec.sizes if name != about]
-    for names, floor, cap in (
-        (others, 3, effort.usual_work),
-        (others, 1, effort.most_work),
-        (list(spec.sizes), 1, effort.most_work),
-    ):
-        while spec.work(spec.settle(recipe)) > cap:
+    """Make the case cheap enough, sparing the size that it is about for as long as possible."""
+
+    def work(of: Recipe) -> int:
+        return spec.work(spec.settle(of))
+
+    def halved(recipe: Recipe, names: Iterable[str], floor: int, cap: int) -> Recipe:
+        while work(recipe) > cap:
             reducible = [name for name in names if recipe[name] > max(floor, spec.sizes[name].least)]
             if not reducible:
                 break
             name = max(reducible, key=lambda each: recipe[each] / spec.sizes[each].usual)
             recipe = recipe.but(**{name: max((recipe[name] + 1) // 2, spec.sizes[name].least)})
-    return recipe
+        return recipe
+
+    others, roomy = [name for name in spec.sizes if name != about], _ROOM * effort.usual_work
+    recipe = halved(recipe, others, 3, effort.usual_work)
+    for name, choice in spec.fields.items():
+        # A group size, say, that rounds another size up.
+        if isinstance(choice, Choice) and work(recipe) > max(roomy, 2 * work(recipe.but(**{name: choice.default}))):
+            recipe = recipe.but(**{name: choice.default})
+    return halved(halved(recipe, others, 1, roomy), list(spec.sizes), 1, effort.most_work)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from kernproof._harness.cases import list_cases
-from kernproof._harness.diagnose import likely_causes, passing_conventions
+from kernproof._harness.diagnose import likely_causes, passing_conventions, telling_picture
 from kernproof._harness.finding import Finding
 from kernproof._harness.known import Known
 from kernproof._harness.recipe import Recipe
@@ -148,5 +148,8 @@ def _diagnosed(
         else finding.causes
     )
     failure.causes = [*history, *own, *(likely_causes(examiner, narrower, recipe, finding) if is_smallest else ())]
+    if larger := telling_picture(examiner, narrower, recipe, finding):
+        failure.mapped_case = narrower.spec.line(larger[0])
+        failure.shape, failure.error_map = larger[1].shape, larger[1].error_map
     failure.conventions = passing_conventions(examiner, recipes, recipe, finding)
     return failure

@@ -38,7 +38,7 @@ def _from_the_recipe(narrower: Narrower, recipe: Recipe) -> Iterator[str]:
             yield FOLLOW_UPS[recipe.then]
         else:
             needs.append(f"{name}={recipe[name]}")
-    if empty := [name for name, size in spec.sizes.items() if recipe[name] == 0 < size.default]:
+    if empty := spec.empty_sizes(recipe):
         yield f"mishandles an empty tensor ({empty[0]}=0)"
     if needs:
         yield f"the failure needs {', '.join(needs)}"
@@ -86,6 +86,17 @@ def _from_sizes(examiner: Examiner, narrower: Narrower, recipe: Recipe, finding:
             and isinstance(outcome(name, 2 * recipe[name]), Finding)
         ):
             yield f"has a hidden limit: it fails once {name} exceeds {recipe[name] - 1}"
+
+
+def telling_picture(examiner: Examiner, narrower: Narrower, recipe: Recipe, finding: Finding) -> tuple[Recipe, Finding] | None:
+    """The same failure at ordinary sizes, where its error map shows a pattern."""
+    spec = narrower.spec
+    sizes = {name: max(recipe[name], min(size.usual, 61)) for name, size in spec.sizes.items() if not size.option}
+    larger, _ = narrower.fit(recipe.but(**sizes))
+    if not finding.error_map or larger is None or larger == recipe or spec.work(larger) > _MAX_EXPERIMENT_WORK:
+        return None
+    again = examiner.attempt(larger)
+    return (larger, again) if again and again.error_map else None
 
 
 def passing_conventions(

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 from unittest import mock
 
@@ -63,7 +62,6 @@ def recipes(spec: Spec) -> "SearchStrategy[Recipe]":
     return strategies.fixed_dictionaries(fields).map(lambda settings: plain.but(**settings))
 
 
-@cache
 def drawn(spec: Spec, count: int, seed: int) -> list[Recipe]:
     """Drawn ahead of any run, so that every backend gets the same cases and a crash loses none."""
     import hypothesis

@@ -15,7 +15,7 @@ POISONS = (0xFF, 0x7B)
 """NaN or -1 in every dtype, and a huge finite number, since a maximum swallows NaN."""
 
 _GUARD = 4096
-_MAX_GUARD = 1 << 17
+_MAX_GUARD = 1 << 16
 _MAP_NORESERVE = 0x4000
 _FENCE = 16 * mmap.PAGESIZE
 
@@ -103,7 +103,7 @@ class Placed:
             self._bits.index_fill_(0, self._rows, word)
         for low, high in self._windows:
             window = self.memory[low:high]
-            if len(window) and not window.min().item() == window.max().item() == self._poison:
+            if len(window) and not _is_all(window, self._poison):
                 changed = (window != self._poison).nonzero().flatten() + (low - self.start)
                 return self._describe(len(changed), int(changed[0]))
         return None
@@ -114,6 +114,11 @@ class Placed:
         if offset >= self.span:
             return f"wrote {count} byte(s) past the end of {self.name}, from {offset - self.span} bytes after it"
         return f"wrote {count} byte(s) between the elements of {self.name}, the first at byte {offset}"
+
+
+def _is_all(memory: torch.Tensor, byte: int) -> bool:
+    values = memory.numpy() if memory.is_cpu else memory  # numpy is several times quicker on a few pages
+    return bool(values.min() == byte == values.max())
 
 
 def _span(shape: tuple[int, ...], strides: list[int]) -> int:

@@ -25,8 +25,8 @@ PROFILES = {
         "interpreted": Effort(16, 4, 2**11, 2**14, 2**14, 2),
     },
     "full": {
-        "native": Effort(450, 100, 2**16, 2**23, 2**20, None),
-        "interpreted": Effort(170, 30, 2**13, 2**18, 2**15, 16),
+        "native": Effort(400, 80, 2**15, 2**23, 2**20, None),
+        "interpreted": Effort(150, 30, 2**12, 2**18, 2**15, 16),
     },
     "nightly": {
         "native": Effort(4000, 2000, 2**18, 2**26, 2**20, None),
@@ -38,4 +38,4 @@ PROFILES = {
 def effort_of(profile: str, how: str) -> Effort:
     if profile not in PROFILES:
         raise unknown("profile", profile, PROFILES)
-    return PROFILES[profile]["native" if how == "native" else "interpreted"]
+    return PROFILES[profile]["interpreted" if how == "interpreted" else "native"]

@@ -17,6 +17,8 @@ class Failure:
     """Under which every case passes."""
     shape: list[int] = field(default_factory=list)
     error_map: list[list[float]] = field(default_factory=list)
+    mapped_case: str = ""
+    """The larger case that `shape` and `error_map` are of, if the smallest has too few elements to show a pattern."""
 
     @property
     def convention_flags(self) -> str:

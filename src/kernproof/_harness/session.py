@@ -12,6 +12,7 @@ from kernproof._backends.triton import has_gpu
 from kernproof._errors import UsageError
 from kernproof._harness.checkpoint import Checkpoint
 from kernproof._harness.finding import Finding
+from kernproof._harness.heap import keep_freed_memory
 from kernproof._harness.recipe import Recipe
 from kernproof._harness.spec import spec_of
 from kernproof._harness.subjects import Loaded, Subject, Unavailable
@@ -31,9 +32,13 @@ class Limits:
 
 
 class Session:
+    tunes_allocator = True
+
     def __init__(self, subject: Subject, weights: Checkpoint | None) -> None:
         self.subject, self.weights = subject, weights
         self.loaded: dict[str, Loaded] = {}
+        if self.tunes_allocator:
+            keep_freed_memory()
 
     def load(self, op: str) -> Support | str:
         """What the kernel supports, or why there is none."""

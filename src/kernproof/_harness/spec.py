@@ -119,6 +119,9 @@ class Spec:
         labels = {"seed": Label(0), "tensor": Label(""), "row": Label(0)}
         return {**self.fields, **layouts, "then": Choice(*FOLLOW_UPS), **labels}
 
+    def empty_sizes(self, recipe: Recipe) -> list[str]:
+        return [name for name, size in self.sizes.items() if recipe[name] == 0 < size.default]
+
     def parse(self, settings: str) -> Recipe:
         recipe = self.settle(parse_settings(self.name, settings, self.all_fields))
         if self.work(recipe) > _MAX_WORK:

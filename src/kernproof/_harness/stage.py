@@ -1,6 +1,5 @@
 """One case's tensors in guarded memory, and calls of a kernel on them."""
 
-import ctypes
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,15 +12,13 @@ import kernproof
 from kernproof._backends import Kernel
 from kernproof._harness.contracts import as_bits, same_bits
 from kernproof._harness.finding import Failed
+from kernproof._harness.heap import poisoned_heap
 from kernproof._harness.placement import Placed, Sparse
 from kernproof._harness.recipe import Recipe
 from kernproof._harness.spec import Spec
 from kernproof._interpreter import CannotInterpret, MemoryFault, watch
 from kernproof._schema import Call, dtype_name
 from kernproof._schema.op import as_tuple
-
-_M_PERTURB = -6
-_mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda parameter, value: 0)  # glibc only
 
 
 class Stage:
@@ -61,7 +58,7 @@ class Stage:
     def run(self) -> dict[str, torch.Tensor]:
         watch.regions = [placed.region for placed in (*self.inputs.values(), *self.outputs)]
         watch.poison = self.poison
-        with blamed_on_kernel(), _poisoned_heap(self.poison):
+        with blamed_on_kernel(), poisoned_heap(self.poison):
             self.returned = self.bind()()
             self.synchronize()
         return self.collect()
@@ -134,13 +131,3 @@ def explain(error: BaseException) -> str:
     place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
     message = " ".join(str(error).split())[:500]
     return f"{type(error).__name__}{place}{': ' if message else ''}{message}"
-
-
-@contextmanager
-def _poisoned_heap(poison: int) -> Iterator[None]:
-    """Fresh allocations hold poison, so a buffer that is never written cannot hold a right answer by luck."""
-    _mallopt(_M_PERTURB, 0x100 | poison ^ 0xFF)
-    try:
-        yield
-    finally:
-        _mallopt(_M_PERTURB, 0)

@@ -6,6 +6,7 @@ It guards against accidents. The process has all the rights of its parent, so it
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -117,6 +118,7 @@ def _become_worker(make: Callable[[], Any], pipe: Connection) -> NoReturn:
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         faulthandler.disable()
+        gc.freeze()  # or the collector would copy every page of the parent by visiting it
         if Path("/proc").exists():
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         # OpenMP's pool belongs to the thread that made it and is dead after a fork. A new thread gets a new one.

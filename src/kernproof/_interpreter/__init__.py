@@ -16,8 +16,9 @@ def enable() -> None:
 
     Unlike TRITON_INTERPRET, this works after the kernel was defined, and leaves it fit for compiling.
     """
-    from kernproof._interpreter import executor, memory, narrow_floats
+    from kernproof._interpreter import executor, memory, narrow_floats, shortcuts
 
     narrow_floats.install()
+    shortcuts.install()
     memory.install()
     executor.install()

@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.language.extra import cuda, hip, libdevice
 from triton.runtime import interpreter
 
+from kernproof._interpreter import shortcuts
 from kernproof._interpreter.libdevice import stand_in
 from kernproof._interpreter.memory import KERNEL_MARK
 
@@ -50,9 +51,10 @@ def interpretable(function: Callable[..., Any]) -> Callable[..., Any]:
 def _changes() -> list[_Change]:
     """Triton works out its patches anew for every call of a jitted function. Here they are recorded once."""
     libraries = (libdevice, cuda.libdevice, hip.libdevice)
-    owners = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base, *libraries)
+    owners = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.block_type, tl.core.tensor_descriptor_base, *libraries)
     before = [dict(vars(owner)) for owner in owners]
     interpreter._patch_lang(FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
+    shortcuts.patch_types()
     tl.range = _loop
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
     for library in libraries:

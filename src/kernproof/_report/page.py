@@ -1,0 +1,42 @@
+"""Results as one self-contained page: no script, no request, and every name and message escaped."""
+
+from collections import Counter
+from collections.abc import Mapping
+from itertools import groupby
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from kernproof._harness.results import CheckRow, counted
+from kernproof._report import units
+from kernproof._report.store import Run
+
+_MAX_MAP_SIDE = 128
+_WORST_FIRST = ("crash", "fail", "known", "pass", "unsupported")
+
+
+def render(runs: Mapping[str, Run]) -> str:
+    """`runs` are by the name to show for each."""
+    templates = Environment(
+        loader=PackageLoader("kernproof._report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    checks = [(name, row) for name, run in runs.items() for row in run.checks]
+    cells: dict[tuple[str, str, str], list[tuple[int, CheckRow]]] = {}
+    for number, (name, row) in sorted(enumerate(checks), key=lambda each: _WORST_FIRST.index(each[1][1].status)):
+        cells.setdefault((row.op, name, row.backend), []).append((number, row))
+    races = [
+        (name, op, case, sorted(rows, key=lambda row: row.seconds))
+        for name, run in runs.items()
+        for (op, case), rows in groupby(run.timings, key=lambda row: (row.op, row.case))
+    ]
+    return templates.get_template("report.html").render(
+        runs=runs,
+        checks=checks,
+        totals=Counter(row.status for _, row in checks),
+        ops=list(dict.fromkeys(row.op for _, row in checks)),
+        columns=list(dict.fromkeys((name, row.backend) for name, row in checks)),
+        cells=cells,
+        races=races,
+        units=units,
+        counted=counted,
+        map_side=_MAX_MAP_SIDE,
+    )
