@@ -18,7 +18,7 @@ from kernproof._harness.recipe import Recipe
 from kernproof._harness.spec import Case, Spec
 from kernproof._harness.stage import Stage
 from kernproof._interpreter import watch
-from kernproof._schema import Call
+from kernproof._schema import FLOATS, Call
 
 Got = dict[str, torch.Tensor]
 
@@ -93,7 +93,10 @@ class Trial:
                     return self.judge(second)
                 rule = f"must have the same bits {when}, as the kernel declares {promise}"
                 differs = as_bits(tensor) != as_bits(first[name])
-                raise self._failure("property", Violation(name, rule, differs, tensor, first[name]), {})
+                if tensor.dtype in FLOATS:  # a NaN's sign and payload depend on the instruction that made it
+                    differs &= ~(tensor.isnan() & first[name].isnan())
+                if differs.any():
+                    raise self._failure("property", Violation(name, rule, differs, tensor, first[name]), {})
         return None
 
     def _refill(self, first: Got) -> None:
