@@ -1,14 +1,17 @@
 """Every op's reference, under the names of `kernproof.ops`. Listing an op here is what adds it to kernproof."""
 
-from kernproof.reference.kv_cache import kv_write
-from kernproof.reference.quant import mm_w4a16, quant_fp8, quant_int8, repack_int4, scaled_mm_fp8, scaled_mm_int8
 from kernproof.reference.kv_cache import kv_gather, kv_write, paged_attention
 from kernproof.reference.loaders import load_shard, scatter_embeddings
-from kernproof.reference.quant import quant_fp8, quant_int8
+from kernproof.reference.lora import lora_embedding, lora_expand, lora_shrink
+from kernproof.reference.quant import mm_w4a16, quant_fp8, quant_int8, repack_int4, scaled_mm_fp8, scaled_mm_int8
 
 __all__ = [
     "kv_gather",
     "kv_write",
+    "load_shard",
+    "lora_embedding",
+    "lora_expand",
+    "lora_shrink",
     "mm_w4a16",
     "paged_attention",
     "quant_fp8",
@@ -16,8 +19,5 @@ __all__ = [
     "repack_int4",
     "scaled_mm_fp8",
     "scaled_mm_int8",
-    "load_shard",
-    "quant_fp8",
-    "quant_int8",
     "scatter_embeddings",
 ]
