@@ -77,12 +77,12 @@ def _generated(spec: Spec, effort: Effort, seed: int, is_interpreted: bool) -> t
     recipes, made_smaller = [], 0
     for recipe, about in generate.swept(spec, effort.swept, seed) + drawn:
         capped = recipe.but(**{name: min(recipe[name], cap) for name, cap in caps.items()})
-        recipes.append(_within(spec, capped, about, effort))
+        recipes.append(within(spec, capped, about, effort))
         made_smaller += about is not None and recipes[-1][about] < recipe[about]
     return recipes, made_smaller
 
 
-def _within(spec: Spec, recipe: Recipe, about: str | None, effort: Effort) -> Recipe:
+def within(spec: Spec, recipe: Recipe, about: str | None, effort: Effort) -> Recipe:
     """Make the case cheap enough, sparing the size that it is about for as long as possible."""
 
     def work(of: Recipe) -> int:

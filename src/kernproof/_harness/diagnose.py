@@ -88,7 +88,9 @@ def _from_sizes(examiner: Examiner, narrower: Narrower, recipe: Recipe, finding:
             yield f"has a hidden limit: it fails once {name} exceeds {recipe[name] - 1}"
 
 
-def telling_picture(examiner: Examiner, narrower: Narrower, recipe: Recipe, finding: Finding) -> tuple[Recipe, Finding] | None:
+def telling_picture(
+    examiner: Examiner, narrower: Narrower, recipe: Recipe, finding: Finding
+) -> tuple[Recipe, Finding] | None:
     """The same failure at ordinary sizes, where its error map shows a pattern."""
     spec = narrower.spec
     sizes = {name: max(recipe[name], min(size.usual, 61)) for name, size in spec.sizes.items() if not size.option}

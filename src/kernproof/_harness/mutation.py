@@ -7,7 +7,6 @@ import torch
 
 from kernproof import _interpreter
 from kernproof._backends import find_backend
-from kernproof._backends.triton import has_gpu
 from kernproof._errors import ArgumentError
 from kernproof._harness.check import Settings, check
 from kernproof._harness.finding import Failed
@@ -38,8 +37,7 @@ class Outcome:
 
 
 def variant_subject(variant: Variant) -> Subject:
-    if not has_gpu():
-        _interpreter.enable()  # once, rather than in the process of each of hundreds of variants
+    _interpreter.enable_if_needed()  # once, rather than in the process of each of hundreds of variants
     return function_subject(variant.name, lambda: variant.function, {}, ("--mutant", variant.name))
 
 

@@ -1,6 +1,5 @@
 """The two ends of a worker that checks one subject: `Session` lives inside it, and `Examiner` outside."""
 
-import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -46,8 +45,7 @@ class Session:
             loaded = self.loaded[op] = self.loaded.get(op) or self.subject.load(spec_of(op).op)
         except Unavailable as reason:
             return str(reason)
-        if "triton" in sys.modules and not has_gpu():
-            _interpreter.enable()
+        _interpreter.enable_if_needed()
         kernel = loaded.kernel
         declaration = replace(kernel.declaration, prepare=None)
         conventions = {name: kernel.conventions[name] for name in declaration.conventions}
@@ -61,7 +59,10 @@ class Session:
         if conventions:
             kernel = Kernel(kernel.op, kernel.function, kernel.declaration.updated({"conventions": conventions}))
         watch.refill, watch.launches = refill, 0
-        return attempt(spec_of(recipe.op), kernel, recipe, self.weights), watch.launches > 0
+        finding = attempt(spec_of(recipe.op), kernel, recipe, self.weights)
+        if finding and _interpreter.enable_if_needed():  # it imported Triton during the call
+            finding = attempt(spec_of(recipe.op), kernel, recipe, self.weights)
+        return finding, watch.launches > 0
 
 
 class Examiner:

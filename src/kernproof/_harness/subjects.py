@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial, reduce
 from importlib import import_module
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,8 +84,6 @@ def import_function(reference: str) -> Any:
     source, colon, name = reference.rpartition(":")
     if not name or (not source and (colon or not name.startswith("torch.ops."))):
         raise UsageError(f"--impl must be FILE.py:FUNCTION, MODULE:FUNCTION or torch.ops.X.Y, got {reference!r}")
-    if find_spec("triton") and not has_gpu():
-        _interpreter.enable()  # before the import, which may already launch a kernel
     is_operator = name.startswith("torch.ops.")
     module = _import(source, is_operator) if source else None
     try:
@@ -117,6 +115,8 @@ def _import(source: str, is_operator: bool) -> Any:
         found.loader.exec_module(module)
         return module
     except (Exception, SystemExit) as error:
+        if _interpreter.enable_if_needed():  # it may have launched a Triton kernel as it was imported
+            return _import(source, is_operator)
         raise UsageError(f"{source} does not import: {explain(error)}") from None
 
 

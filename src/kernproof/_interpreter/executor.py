@@ -11,7 +11,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, _normalize_ty
 
 from kernproof._interpreter import memory, selftest
 from kernproof._interpreter.language import interpretable, interpreted_language
@@ -67,14 +67,21 @@ def _call(function: Any, *args: Any, **options: Any) -> Any:
 
 
 def _argument(value: Any, parameter: inspect.Parameter) -> Any:
-    annotation = str(parameter.annotation)
+    """An annotation fixes the type, as it does on a GPU: `int` means 32 bits there."""
+    annotation = _normalize_ty(parameter.annotation)
     if "constexpr" in annotation:
         return value
-    if isinstance(value, float):
-        return tl.tensor(interpreter.TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
-    if isinstance(value, int) and annotation.endswith(("int64", "i64")):
-        return tl.tensor(interpreter.TensorHandle(np.array([value], np.int64), tl.int64), tl.int64)
+    if isinstance(value, float) or (isinstance(value, int) and annotation == "fp32"):
+        return _scalar(value, tl.float64 if annotation == "fp64" else tl.float32)
+    if isinstance(value, int) and annotation == "i64":
+        return _scalar(value, tl.int64)
+    if isinstance(value, int) and annotation == "i32" and not -(2**31) <= value < 2**31:
+        raise OverflowError(f"{parameter.name}={value} exceeds the 32 bits of its annotation; use none, or tl.tensor")
     return interpreter._implicit_cvt(value)
+
+
+def _scalar(value: float, dtype: Any) -> Any:
+    return tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
 
 
 def _rank_config(tuner: Any, *args: Any, config: Any, **options: Any) -> list[float]:

@@ -17,7 +17,11 @@ _WORST_FIRST = ("crash", "fail", "known", "pass", "unsupported")
 def render(runs: Mapping[str, Run]) -> str:
     """`runs` are by the name to show for each."""
     templates = Environment(
-        loader=PackageLoader("kernproof._report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=PackageLoader("kernproof._report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     checks = [(name, row) for name, run in runs.items() for row in run.checks]
     cells: dict[tuple[str, str, str], list[tuple[int, CheckRow]]] = {}
