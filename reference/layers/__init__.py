@@ -40,6 +40,8 @@ from kernproof.reference.layers.parallel_state import (
 )
 from kernproof.reference.layers.rotary import RotaryEmbedding
 from kernproof.reference.layers.shards import set_weight_attrs
+from kernproof.reference.layers.w4a16 import W4A16LinearMethod
+from kernproof.reference.layers.w8a8 import Fp8LinearMethod, W8A8LinearMethod
 
 __all__ = [
     "Attention",
@@ -47,6 +49,7 @@ __all__ = [
     "ColumnParallelLinear",
     "CrossAttention",
     "EncoderOnlyAttention",
+    "Fp8LinearMethod",
     "FusedMoE",
     "Group",
     "LinearBase",
@@ -67,6 +70,8 @@ __all__ = [
     "UnquantizedFusedMoEMethod",
     "UnquantizedLinearMethod",
     "VocabParallelEmbedding",
+    "W4A16LinearMethod",
+    "W8A8LinearMethod",
     "allocate_kv_caches",
     "as_rank",
     "destroy_model_parallel",

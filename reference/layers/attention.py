@@ -123,8 +123,15 @@ class Attention(CachingLayer):
         self.ops.kv_write(key, value, self.kv_cache[0], self.kv_cache[1], metadata.slot_mapping)
 
     def _read(self, query: torch.Tensor, metadata: Any) -> torch.Tensor:
-        cached = (read_sequences(cache, metadata) for cache in self.kv_cache)
-        return self._attend(split_sequences(query, metadata), *cached)
+        # An option is passed only where it is needed, so that a kernel for plain decoding can answer those steps.
+        options: dict[str, Any] = {} if self.causal else {"causal": False}
+        if self.scale != self.head_size**-0.5:
+            options["scale"] = self.scale
+        if metadata.query_lens != [1] * len(metadata.seq_lens):
+            options["query_start_loc"] = metadata.query_start_loc
+        if self.sliding_window is not None:
+            options["sliding_window"] = self.sliding_window
+        return self.ops.paged_attention(query, *self.kv_cache, metadata.block_table, metadata.seq_lens, **options)
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, num_kv_heads={self.num_kv_heads}, head_size={self.head_size}"

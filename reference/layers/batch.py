@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import torch
@@ -25,7 +26,7 @@ class AttentionMetadata:
         """Whole sequences, one after the other, and no cache."""
         return cls(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
 
-    @property
+    @cached_property
     def query_lens(self) -> list[int]:
         return [end - start for start, end in pairwise(self.query_start_loc.tolist())]
 

@@ -79,8 +79,13 @@ class LinearBase(Layer):
 
     def _load_per_shard(self, param: torch.Tensor, values: torch.Tensor, shard_ids: list[ShardId]) -> None:
         """One value for several parts, as a checkpoint of fused weights has, goes to all of them."""
-        values = values.reshape(1).expand(len(shard_ids)) if values.numel() == 1 else values
-        check_loadable(values, [len(shard_ids)], param.dtype)
+        if getattr(param, "input_dim", None):
+            check_loadable(values, [self.input_size], param.dtype)
+            values = values.narrow(0, self.input_span.start, self.input_span.length)
+        elif param.dim() == 1 and values.numel() == 1:
+            check_loadable(values := values.reshape(()), [], param.dtype)
+        else:
+            check_loadable(values, param.shape[1:] or [len(shard_ids)], param.dtype)
         first = list(self.output_spans).index(shard_ids[0])
         param.detach()[first : first + len(shard_ids)] = values
 

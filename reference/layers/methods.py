@@ -1,5 +1,6 @@
 """A `quant_method` owns a layer's weights: how they are stored, and how they are multiplied."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -32,7 +33,7 @@ class LinearMethodBase(ABC):
 
         `output_dim` and `input_dim` are the axes that follow the layer's outputs and inputs. `output_unit` and
         `input_unit` say how many of those one element stands for (8 if packed, the group size for scales).
-        `one_per_shard` marks a vector with one entry for each fused part.
+        `one_per_shard` marks a first axis with an entry per fused part, and `optional` what a checkpoint may lack.
         """
 
     def process_weights_after_loading(self, layer: Any) -> None:  # noqa: B027
@@ -63,3 +64,24 @@ class UnquantizedLinearMethod(LinearMethodBase):
 
 def method_for(layer: nn.Module, quant_config: QuantizationConfig | None, prefix: str, plain: Any) -> Any:
     return (quant_config and quant_config.get_quant_method(layer, prefix)) or plain
+
+
+def flat_tokens(x: torch.Tensor) -> torch.Tensor:
+    return torch.atleast_2d(x).flatten(0, -2)
+
+
+def require_whole_groups(layer: Any, rows: int, columns: int) -> None:
+    """Each rank and each fused part must have whole groups of this shape. Only the very last rows may fall short."""
+    try:
+        for span in layer.output_spans.values():
+            span.in_units(rows)
+        if layer.input_size_per_partition % columns:
+            raise ValueError(f"{layer.input_size_per_partition} inputs on a rank are no whole groups of {columns}")
+    except ValueError as error:
+        raise ValueError(f"{layer.label}: {error}") from None
+
+
+def require_scales(layer: Any, name: str, lowest: float = -math.inf) -> None:
+    scales = getattr(layer, name)
+    if len(bad := scales[~(scales.isfinite() & (scales >= lowest))]):
+        raise ValueError(f"{layer.label}.{name} holds {bad[0].item()}, which is no scale")

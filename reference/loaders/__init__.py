@@ -11,6 +11,7 @@ from kernproof.reference.loaders.model import init_vllm_registered_model, load_m
 from kernproof.reference.loaders.multimodal import NestedTensors, flatten_bn, merge_multimodal_embeddings
 from kernproof.reference.loaders.names import extract_layer_index, get_layer_index, maybe_prefix, process_eagle_weight
 from kernproof.reference.loaders.offload import maybe_offload_to_cpu, set_cpu_offload_max_bytes
+from kernproof.reference.loaders.quantization import get_quant_config
 from kernproof.reference.loaders.stages import (
     IntermediateTensors,
     LayerFn,
@@ -51,6 +52,7 @@ __all__ = [
     "get_layer_index",
     "get_pp_indices",
     "get_pp_missing_layer_names",
+    "get_quant_config",
     "init_vllm_registered_model",
     "is_pp_missing_parameter",
     "isin_list",

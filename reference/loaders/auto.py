@@ -183,6 +183,8 @@ def unloaded_parameters(module: nn.Module, loaded: set[str]) -> list[str]:
     shards = loaded.shards if isinstance(loaded, LoadedNames) else {}
     missing = []
     for parameter, aliases in names.items():
+        if getattr(parameter, "optional", False):
+            continue
         given = [name for name in aliases if name in loaded]
         if not given:
             missing.append(aliases[0])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kernproof.reference.layers.methods import QuantizationConfig
+from kernproof.reference.loaders.quantization import get_quant_config
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,4 +34,4 @@ def get_draft_quant_config(vllm_config: ModelConfig) -> QuantizationConfig | Non
     draft = vllm_config.draft
     if draft is None:
         return None
-    return draft.quant_config
+    return draft.quant_config or get_quant_config(draft.hf_config)

@@ -14,8 +14,11 @@ from kernproof.reference.layers.base import process_weights_after_loading
 from kernproof.reference.loaders.auto import listing, unloaded_parameters
 from kernproof.reference.loaders.checkpoint import Checkpoint, CheckpointError, read_json
 from kernproof.reference.loaders.config import ModelConfig
+from kernproof.reference.loaders.quantization import get_quant_config
+from kernproof.reference.loaders.quantize import SCHEMES, config_for, quantized
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_GPTQ_CONFIG = "quantize_config.json"
 _REGISTERED: dict[str, Callable[..., nn.Module]] = {}
 
 
@@ -52,26 +55,34 @@ def load_model(
     *,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
+    quantization: str | None = None,
     ops: Any = None,
 ) -> Any:
     """This rank's part of the model in a folder or on the hub, ready to run. `dtype` is the checkpoint's by default.
 
+    `quantization` ("w8a8", "fp8" or "w4a16") rounds a plain checkpoint's projections as they are loaded.
     A tensor with no place in the model, or a parameter that the checkpoint leaves unwritten, is an error.
     """
     if dtype not in (None, *_DTYPES.values()):
         raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, got {dtype!r}")
+    if quantization not in (None, *SCHEMES):
+        raise ValueError(f"quantization must be one of {', '.join(SCHEMES)}, got {quantization!r}")
     checkpoint = Checkpoint(source)
     config_file = checkpoint.folder / "config.json"
     hf_config = read_json(config_file)
     try:
-        config = ModelConfig(hf_config, dtype or stored_dtype(hf_config), None, ops)
+        if quantization:
+            hf_config["quantization_config"] = config_for(quantization, hf_config)
+        elif "quantization_config" not in hf_config and (checkpoint.folder / _GPTQ_CONFIG).exists():
+            hf_config["quantization_config"] = {"quant_method": "gptq"} | read_json(checkpoint.folder / _GPTQ_CONFIG)
+        config = ModelConfig(hf_config, dtype or stored_dtype(hf_config), get_quant_config(hf_config), ops)
         with torch.device(device) if device else nullcontext():
             model = init_vllm_registered_model(config)
     except ValueError as error:
         raise CheckpointError(f"{config_file}: {error}") from error
     except RuntimeError as error:  # the allocator's
         raise CheckpointError(f"cannot build the model of {config_file}: {error}") from error
-    if missing := unloaded_parameters(model, _fill(model, checkpoint)):
+    if missing := unloaded_parameters(model, _fill(model, checkpoint, quantization, hf_config)):
         raise CheckpointError(f"{checkpoint.folder} has no weights for {listing(missing)}")
     try:
         process_weights_after_loading(model)
@@ -87,7 +98,7 @@ def stored_dtype(hf_config: Mapping[str, Any]) -> torch.dtype:
     return _DTYPES[name]
 
 
-def _fill(model: Any, checkpoint: Checkpoint) -> set[str]:
+def _fill(model: Any, checkpoint: Checkpoint, scheme: str | None, hf_config: Mapping[str, Any]) -> set[str]:
     where = str(checkpoint.folder)
 
     def weights() -> Iterator[tuple[str, torch.Tensor]]:
@@ -97,7 +108,7 @@ def _fill(model: Any, checkpoint: Checkpoint) -> set[str]:
             yield name, tensor
 
     try:
-        return model.load_weights(weights())
+        return model.load_weights(quantized(weights(), scheme, hf_config) if scheme else weights())
     except CheckpointError:
         raise
     except ValueError as error:

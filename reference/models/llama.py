@@ -174,4 +174,10 @@ class LlamaForCausalLM(nn.Module):
         return self.logits_processor(self.lm_head, hidden_states)
 
     def load_weights(self, weights: Weights) -> set[str]:
-        return AutoWeightsLoader(self).load_weights(weights, mapper=self.hf_to_vllm_mapper)
+        return AutoWeightsLoader(self).load_weights(filter(self._matters, weights), mapper=self.hf_to_vllm_mapper)
+
+    def _matters(self, weight: tuple[str, torch.Tensor]) -> bool:
+        """GPTQ's tools store a bias of zeros for layers that have none."""
+        name, tensor = weight
+        has_bias = self.config.attention_bias if "self_attn." in name else self.config.mlp_bias
+        return not name.endswith("_proj.bias") or has_bias or bool(tensor.any())

@@ -1,0 +1,160 @@
+"""Read the `quantization_config` of compressed-tensors, GPTQ and AWQ checkpoints."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from kernproof.reference.layers import (
+    Fp8LinearMethod,
+    LinearBase,
+    LinearMethodBase,
+    ParallelLMHead,
+    QuantizationConfig,
+    W4A16LinearMethod,
+    W8A8LinearMethod,
+)
+
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
+
+
+@dataclass(frozen=True)
+class _Rules(QuantizationConfig):
+    """A layer gets the method of the first pattern that matches its name in the checkpoint, and None is unquantized."""
+
+    patterns: Sequence[tuple[re.Pattern[str], LinearMethodBase | None]]
+    """Each is also tried on "Linear", after all have been tried on the name."""
+
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> LinearMethodBase | None:
+        if not isinstance(layer, LinearBase | ParallelLMHead):
+            return None
+        parent, dot, last = prefix.rpartition(".")
+        parts = [f"{parent}{dot}{part}" for part in _FUSED.get(last, (last,))]
+        method, *others = map(self._method_of, parts)
+        if any(other != method for other in others):
+            raise ValueError(f"{' and '.join(parts)} are fused, so they must be quantized alike")
+        if method is not None and isinstance(layer, ParallelLMHead):
+            raise ValueError(f"{prefix} is quantized, but only an unquantized head is supported")
+        return method
+
+    def _method_of(self, name: str) -> LinearMethodBase | None:
+        return next((method for text in (name, "Linear") for each, method in self.patterns if each.match(text)), None)
+
+
+def get_quant_config(hf_config: Mapping[str, Any]) -> QuantizationConfig | None:
+    """None for a model that is not quantized. A setting that would be ignored is refused by name."""
+    given = hf_config.get("quantization_config") or hf_config.get("compression_config")
+    if not given:
+        return None
+    readers = {"compressed-tensors": _compressed_tensors, "gptq": _gptq, "awq": _awq}
+    try:
+        method = _word(given.get("quant_method")).replace("_", "-")
+        if method not in readers:
+            raise ValueError(f"quant_method is {method!r}, but only {', '.join(readers)} are supported")
+        return _Rules(readers[method](given))
+    except (AttributeError, KeyError, TypeError, re.error) as error:
+        raise ValueError(f"quantization_config is malformed: {error!r}") from None
+
+
+Patterns = list[tuple[re.Pattern[str], LinearMethodBase | None]]
+
+
+def _word(value: Any) -> str:
+    return str(getattr(value, "value", value)).strip().lower()
+
+
+def _require(settings: Mapping[str, Any], name: str, *supported: Any) -> Any:
+    """The first supported value is also the default."""
+    value = supported[0] if settings.get(name) is None else settings[name]
+    value = _word(value) if isinstance(value, str) else value
+    if value not in supported:
+        raise ValueError(f"quantization with {name}={value!r} is not supported, only {', '.join(map(repr, supported))}")
+    return value
+
+
+def _refuse(settings: Mapping[str, Any], *names: str) -> None:
+    for name in names:
+        if settings.get(name):
+            raise ValueError(f"quantization with {name} is not supported")
+
+
+def _names(value: Any) -> list[str]:
+    return [value] if isinstance(value, str) else list(value or ())
+
+
+def _four_bits(given: Mapping[str, Any], method: LinearMethodBase) -> Patterns:
+    _require({"bits": given.get("bits", given.get("w_bit"))}, "bits", 4)
+    _refuse(given, "dynamic", "lm_head", "modules_in_block_to_quantize")
+    skipped = ["lm_head", *_names(given.get("modules_to_not_convert"))]
+    return [*((re.compile(rf"(.*\.)?{re.escape(name)}(\.|$)"), None) for name in skipped), (re.compile(""), method)]
+
+
+def _group_size(given: Mapping[str, Any]) -> int | None:
+    size = given.get("group_size", given.get("q_group_size", 128))
+    return None if size in (-1, None) else size
+
+
+def _gptq(given: Mapping[str, Any]) -> Patterns:
+    layout = _require({"format": given.get("checkpoint_format") or given.get("format")}, "format", "gptq", "gptq_v2")
+    _require(given, "pack_dtype", "int32")
+    reordered = _require(given, "desc_act", False, True)
+    return _four_bits(given, W4A16LinearMethod(_group_size(given), layout, zero_points=True, act_order=reordered))
+
+
+def _awq(given: Mapping[str, Any]) -> Patterns:
+    _require(given, "version", "gemm")
+    _require(given, "format", "gemm")
+    _require(given, "zero_point", True)
+    return _four_bits(given, W4A16LinearMethod(_group_size(given), "awq", zero_points=True))
+
+
+def _compressed_tensors(given: Mapping[str, Any]) -> Patterns:
+    _refuse(given, "kv_cache_scheme", "transform_config")
+    _require(given.get("sparsity_config") or {}, "format", "dense")
+    _require(given, "format", *_FORMATS)
+
+    def pattern(target: str) -> re.Pattern[str]:
+        return re.compile(target[3:] if target.startswith("re:") else f"{re.escape(target)}$")
+
+    targeted = [
+        (target, _method(group)) for group in given["config_groups"].values() for target in _names(group["targets"])
+    ]
+    # As in compressed-tensors, an exact name goes before a pattern.
+    targeted.sort(key=lambda pair: (pair[0].startswith("re:"), pair[0]))
+    ignored = [(target, None) for target in _names(given.get("ignore"))]
+    return [(pattern(target), method) for target, method in (*ignored, *targeted)]
+
+
+def _method(group: Mapping[str, Any]) -> LinearMethodBase | None:
+    weights, inputs = group["weights"], group.get("input_activations")
+    _refuse(group, "output_activations")
+    if weights is None and inputs is None:
+        return None
+    if inputs is None:
+        kind = f"weights alone in {_word(weights.get('type', 'int'))}{weights['num_bits']}"
+        _require({"scheme": kind}, "scheme", "weights alone in int4")
+        grouped = _require(weights, "strategy", "group", "channel") == "group"
+        return W4A16LinearMethod(
+            weights["group_size"] if grouped else None,
+            zero_points=not _require(weights, "symmetric", True, False),
+            act_order=_word(weights.get("actorder")) in ("group", "dynamic", "true"),
+        )
+    kind = _require(weights, "type", "int", "float")
+    for side in (weights, inputs):
+        _require(side, "num_bits", 8)
+        _require(side, "type", kind)
+    _require(weights, "symmetric", True)
+    symmetric = _require(inputs, "symmetric", True, *[False] * (kind == "int"))
+    scales = _require(weights, "strategy", "channel", "tensor", *["block"] * (kind == "float"))
+    if scales == "block":
+        _require(inputs, "dynamic", True)
+        _require(inputs, "strategy", "group")
+        _require(inputs, "group_size", weights["block_structure"][1])
+        return Fp8LinearMethod(tuple(weights["block_structure"]))
+    dynamic = _require(inputs, "dynamic", False, True)
+    strategy = _require(inputs, "strategy", *(("token", "tensor") if dynamic else ("tensor",)))
+    activations = strategy if dynamic else "static"
+    return W8A8LinearMethod(scales, activations, symmetric) if kind == "int" else Fp8LinearMethod(scales, activations)
