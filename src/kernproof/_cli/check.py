@@ -6,9 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kernproof._backends import all_backends
+from kernproof._cli import model as model_options
 from kernproof._cli import options
 from kernproof._cli.finish import finish
 from kernproof._cli.progress import progress
+from kernproof._errors import UsageError
 from kernproof._harness import check as checking
 from kernproof._harness.checkpoint import Checkpoint, Offline
 from kernproof._harness.known import read_known
@@ -28,6 +30,9 @@ def check(
     impl: options.Impls = None,
     peers: options.Peers = False,
     weights: options.Weights = None,
+    model: model_options.Source = None,
+    quantize: model_options.Quantize = None,
+    prompt: model_options.Prompt = None,
     allow_offline: Annotated[bool, Option("--allow-offline", help="Go on if the hub cannot be reached.")] = False,
     profile: options.Profile = None,
     seed: Annotated[int, Option(min=0, max=2**32, metavar="N", help="Another seed gives other cases.")] = 0,
@@ -60,6 +65,12 @@ def check(
     entries = [entry for path in known or () for entry in read_known(path)]
     require_writable(json)
     require_writable(html)
+    if model is not None:
+        model_options.refuse({"--weights": weights, "--known": known, "--seed": seed, "--allow-offline": allow_offline})
+        limits = options.limits(timeout, memory_limit)
+        finish(model_options.check(model, quantize, prompt, jobs, ops if op else [], profile, limits), json, html)
+    if quantize is not None or prompt is not None:
+        raise UsageError("--quantize and --prompt need --model")
     checkpoint = _open(weights, allow_offline)
 
     rows: list[CheckRow] = []

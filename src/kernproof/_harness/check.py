@@ -37,7 +37,7 @@ def check(examiner: Examiner, op: str, settings: Settings) -> CheckRow:
     narrower = Narrower(spec, support)
     support, opening = first_call(examiner, narrower, support)
     cases = list_cases(spec, support, settings.profile, settings.seed, examiner.weights)
-    row = _blank_row(spec, name, support)
+    row = blank_row(spec, name, support)
     row.profile, row.seed = settings.profile, settings.seed
     row.left_out, row.capped = dict(sorted(cases.left_out.items())), dict(cases.capped)
 
@@ -75,9 +75,9 @@ def replay(examiner: Examiner, recipe: Recipe) -> CheckRow:
         return CheckRow(recipe.op, name, "unsupported", "native", 0, notes=[support])
     if reasons := Narrower(spec, support).fit(recipe)[1]:
         notes = [f"this case is outside what it supports: {', '.join(sorted(reasons))}"]
-        return replace(_blank_row(spec, name, support), status="unsupported", notes=notes)
+        return replace(blank_row(spec, name, support), status="unsupported", notes=notes)
     finding = examiner.attempt(recipe)
-    row = _blank_row(spec, name, replace(support, how="interpreted") if examiner.interpreted else support)
+    row = blank_row(spec, name, replace(support, how="interpreted") if examiner.interpreted else support)
     if finding is None:
         return replace(row, cases=1)
     if finding.kind == "unsupported":
@@ -93,7 +93,7 @@ def as_failure(examiner: Examiner, recipe: Recipe, finding: Finding) -> Failure:
     return Failure(finding.what, line, command, finding.causes, shape=finding.shape, error_map=finding.error_map)
 
 
-def _blank_row(spec: Spec, name: str, support: Support) -> CheckRow:
+def blank_row(spec: Spec, name: str, support: Support) -> CheckRow:
     row = CheckRow(spec.name, name, "pass", cast(How, support.how), 0, version=support.version)
     row.conventions = support.conventions
     if spec.op.results and not support.takes_out:

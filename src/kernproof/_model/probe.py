@@ -1,0 +1,106 @@
+"""An `ops` object that has the subject's kernels answer a model's calls, and keeps their verdicts."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from kernproof._harness.finding import Finding
+from kernproof._harness.results import CheckRow, Failure
+from kernproof._harness.session import Examiner
+from kernproof._harness.worker import Crashed
+from kernproof._model.session import layout_like, pack, unpack
+from kernproof._schema import Op, all_ops, dtype_name
+from kernproof._schema.op import as_returned
+from kernproof.reference import ops as reference
+
+INTERPRETED_CALLS = {"quick": 2, "full": 8, "nightly": 64}
+"""For each op and step. A call of a real model's size takes seconds in Triton's interpreter."""
+_INTERPRETED_ELEMENTS = 2**22
+_SECONDS_PER_ELEMENT = {False: 2e-6, True: 1e-4}
+
+
+class Probe:
+    """Checks the ops that have a row. All other calls, and those that a kernel cannot answer, go to the reference.
+
+    A wrong result is passed on, so that its effect on the logits shows. Each call is judged on its own inputs.
+    """
+
+    def __init__(self, examiner: Examiner, rows: Mapping[str, CheckRow], report: Callable[[str], None]) -> None:
+        self.examiner, self.rows, self.report = examiner, rows, report
+        self.first_failure: str | None = None
+        self.called: set[str] = set()
+        self._crashed: set[str] = set()
+        self._wrong_calls: dict[str, int] = {}
+        self.begin("loading")
+
+    def begin(self, step: str) -> None:
+        self._step, self._calls_in_step = step, dict.fromkeys(self.rows, 0)
+        self.report(step)
+
+    def for_layer(self, layer: str) -> SimpleNamespace:
+        return SimpleNamespace(**{name: partial(self._call, op, layer) for name, op in all_ops().items()})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.for_layer("the model"), name)
+
+    def _call(self, op: Op, layer: str, /, *positional: Any, **options: Any) -> Any:
+        self.called.add(op.name)
+        arguments = op.defaults | dict(zip(op.required, positional, strict=False)) | options
+        got = self._examine(op, layer, arguments) if op.name in self.rows else None
+        if got is None:
+            return getattr(reference, op.name)(*positional, **options)
+        for name in op.mutated:
+            if name in got:
+                arguments[name].copy_(got[name])
+        return as_returned([got[name] for name in op.results])
+
+    def _examine(self, op: Op, layer: str, arguments: dict[str, Any]) -> dict[str, torch.Tensor] | None:
+        row = self.rows[op.name]
+        tensors = {name: each for name, each in arguments.items() if isinstance(each, torch.Tensor)}
+        elements, interpreted = sum(each.numel() for each in tensors.values()), row.how == "interpreted"
+        if op.name in self._crashed:
+            return _count(row.left_out, "calls after the crash")
+        if interpreted and self._calls_in_step[op.name] >= INTERPRETED_CALLS[row.profile]:
+            return _count(row.capped, "later calls in the interpreter")
+        if interpreted and elements > _INTERPRETED_ELEMENTS:
+            return _count(row.capped, "calls too large for the interpreter")
+        self.report(self._step)
+        layouts = {name: layout_like(each) for name, each in tensors.items()}
+        patience = self.examiner.limits.timeout + elements * _SECONDS_PER_ELEMENT[interpreted]
+        try:
+            reply = self.examiner.ask(op.name, patience, "examine", op.name, pack(arguments), layouts, row.cases)
+        except Crashed as crash:
+            reply = Finding("crash", str(crash)), None, False
+        finding, got, was_interpreted = reply
+        if finding and finding.kind == "unsupported":
+            return _count(row.left_out, finding.what)
+        row.cases += 1
+        row.how = "interpreted" if was_interpreted else row.how
+        self._calls_in_step[op.name] += 1
+        if finding:
+            self._record(row, finding, f"{layer}, {self._step}", tensors)
+        return None if got is None else unpack(got)
+
+    def _record(self, row: CheckRow, finding: Finding, where: str, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._wrong_calls[row.op] = self._wrong_calls.get(row.op, 0) + 1
+        self.first_failure = self.first_failure or f"{row.op} in {where}"
+        if finding.kind in ("crash", "memory"):
+            self.examiner.worker.stop()  # a stray write may have hit more than the guard band
+        if finding.kind == "crash":
+            self._crashed.add(row.op)
+        if row.failure is None:
+            shapes = ", ".join(f"{name} {dtype_name(each.dtype)}{list(each.shape)}" for name, each in tensors.items())
+            row.status = "crash" if finding.kind == "crash" else "fail"
+            row.failure = Failure(
+                finding.what, f"{where}: {shapes}", "", finding.causes, {}, finding.shape, finding.error_map
+            )
+
+    def wrong_calls(self, op: str) -> int:
+        return self._wrong_calls.get(op, 0)
+
+
+def _count(reasons: dict[str, int], reason: str) -> Any:
+    reasons[reason] = reasons.get(reason, 0) + 1

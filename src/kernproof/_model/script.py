@@ -1,0 +1,64 @@
+"""What the model is made to do: a prefill of two sequences, then decode steps, the same for every subject."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernproof._errors import UsageError
+from kernproof.reference.models.running import Decoder
+
+PROMPT = "A kernel that rounds wrongly can pass every test and still spoil a model. To find such a fault, one should"
+MAX_PROMPT_TOKENS = 2048
+DECODE_STEPS = 2
+_TOKENS_WITHOUT_A_TOKENIZER = 23
+
+
+def tokens_of(prompt: str | None, folder: Path, vocabulary: int) -> list[int]:
+    """Without a tokenizer or a prompt, ids from all over the vocabulary."""
+    file = folder / "tokenizer.json"
+    if prompt is None and not file.is_file():
+        return [(index * 7919 + 1) % vocabulary for index in range(_TOKENS_WITHOUT_A_TOKENIZER)]
+    try:
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_str(file.read_text("utf-8-sig"))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokens = tokenizer.encode(PROMPT if prompt is None else prompt).ids
+    except Exception as error:  # tokenizers raises plain Exceptions
+        raise UsageError(f"cannot tokenize the prompt with {file}: {error}") from None
+    if not 0 < len(tokens) <= MAX_PROMPT_TOKENS:
+        raise UsageError(f"the prompt must have 1 to {MAX_PROMPT_TOKENS} tokens, but has {len(tokens)}")
+    if max(tokens) >= vocabulary:
+        raise UsageError(f"{file} gives the token {max(tokens)}, but the model has only {vocabulary}")
+    return tokens
+
+
+def run(
+    model: Any, prompt: Sequence[int], begin: Callable[[str], None], follow: Sequence[torch.Tensor] | None = None
+) -> list[torch.Tensor]:
+    """Each step's logits. The next tokens are the best of `follow`, an earlier run, so that two runs stay comparable.
+
+    The second sequence is the first half of the prompt: with one alone, no kernel could mix up a batch.
+    """
+    prompts = [list(prompt), list(prompt[: (len(prompt) + 1) // 2])]
+    decoder = Decoder(model, [len(each) + DECODE_STEPS for each in prompts])
+    begin("prefill")
+    logits = [decoder.feed(prompts)]
+    for step in range(DECODE_STEPS):
+        last = (follow or logits)[step][[len(prompt) - 1, -1] if step == 0 else [0, 1]]
+        begin(f"decode step {step + 1}")
+        logits.append(decoder.feed(last.argmax(-1, keepdim=True).tolist()))
+    return logits
+
+
+def compare(logits: Sequence[torch.Tensor], baseline: Sequence[torch.Tensor]) -> str:
+    """For the reader: rounding alone changes a close choice now and then, so this decides no verdict."""
+    ours, theirs = torch.cat(list(logits)), torch.cat(list(baseline))
+    if broken := int((~ours.isfinite()).any(-1).sum()):
+        return f"the model's logits hold NaN or inf at {broken} of {len(ours)} positions"
+    same = int((ours.argmax(-1) == theirs.argmax(-1)).sum())
+    distance = float((ours - theirs).abs().max())
+    return f"the next token is the reference's at {same} of {len(ours)} positions, with logits up to {distance:.2g} off"
