@@ -1,0 +1,110 @@
+"""The rows of logits that cases are made of, and what the specs of the ops on them share."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from kernproof._harness import Choice, Draw, FloatType, Recipe, Size, Spec, Traffic
+from kernproof._harness.fields import Field
+
+ONE_ROW = 2**18
+"""A row never counts as more work than this, so that an interpreted kernel also meets the largest vocabulary."""
+
+_SHARED_PATTERNS = ("outliers", "constant", "zeros", "integers", "scaled", "tiny", "huge", "bits", "nonfinite")
+_BENCHMARK = "B=32,V=128256,dtype=f32"
+
+
+def _sparse(draw: Draw, x: torch.Tensor) -> torch.Tensor:
+    """A few tokens of like probability at tile edges and in the tail, so that losing one shows at any length."""
+    places = draw.places(x.shape[1], (len(x), draw.integer(1, 8)))
+    return torch.full_like(x, -math.inf).scatter(1, places, x.gather(1, places) / 4 + draw.pick([0, -20, 20]))
+
+
+def _masked(draw: Draw, x: torch.Tensor) -> torch.Tensor:
+    """As a grammar leaves them: scattered bans, or one long run of them from either end."""
+    columns, edge = torch.arange(x.shape[1]), draw.places(x.shape[1], (len(x), 1))
+    banned = draw.pick([draw.chance(draw.pick([0.1, 0.5, 0.95]), x.shape), columns < edge, columns > edge])
+    return (3 * x).masked_fill(banned & (columns != edge), draw.pick([-math.inf, -math.inf, -1e4]))
+
+
+def _long_tail(draw: Draw, x: torch.Tensor) -> torch.Tensor:
+    """A few likely tokens, and a tail of unlikely ones that together weigh about as much."""
+    places = draw.places(x.shape[1], (len(x), draw.integer(1, 4)))
+    return (x * draw.pick([0, 0.1, 0.5])).scatter(1, places, x.gather(1, places) / 2 + int(math.log(x.shape[1])))
+
+
+def _clustered(draw: Draw, x: torch.Tensor) -> torch.Tensor:
+    """The likeliest tokens all in one run or one lane, which defeats keeping a few candidates per tile."""
+    columns, start = torch.arange(x.shape[1]), draw.places(x.shape[1], (len(x), 1))
+    in_run = (columns - start).abs() < draw.pick([4, 32, 300])
+    return x + 8 * draw.pick([in_run, in_run, (columns - start) % draw.pick([8, 32, 128, 1024]) == 0])
+
+
+def _ramp(draw: Draw, x: torch.Tensor) -> torch.Tensor:
+    """Sorted either way, so a running maximum changes always or never."""
+    slope = draw.signs((len(x), 1)) * draw.among([0.5, 4.0, 30.0, 300.0], (len(x), 1)) / x.shape[1]
+    return slope * torch.arange(x.shape[1]) + x[:, :1]
+
+
+def _dead_rows(draw: Draw, x: torch.Tensor) -> torch.Tensor:
+    return torch.where(draw.chance(0.5, (len(x), 1)), draw.among([-math.inf, -math.inf, math.nan], (len(x), 1)), 3 * x)
+
+
+_FROM_NORMAL: dict[str, Callable[[Draw, torch.Tensor], torch.Tensor]] = {
+    "normal": lambda draw, x: 3 * x,
+    "flat": lambda draw, x: x * draw.powers_of_two(-12, -1, (len(x), 1)),
+    "peaked": lambda draw, x: x * draw.among([8.0, 20.0, 100.0], (len(x), 1)),
+    "shifted": lambda draw, x: 2 * x + draw.among([-1000.0, -120.0, -12.0, 12.0, 120.0, 1000.0], (len(x), 1)),
+    "ties": lambda draw, x: (x * draw.among([1.0, 2.0, 8.0], (len(x), 1))).round() / 2,
+    "sparse": _sparse,
+    "masked": _masked,
+    "long_tail": _long_tail,
+    "clustered": _clustered,
+    "ramp": _ramp,
+    "dead_rows": _dead_rows,
+}
+VALUES = (*_FROM_NORMAL, "neighbours", *_SHARED_PATTERNS)
+
+
+def draw_logits(recipe: Recipe, draw: Draw, rows: int | None = None) -> torch.Tensor:
+    shape, dtype = (recipe.B if rows is None else rows, recipe.V), recipe.torch_dtype()
+    if recipe.values in _FROM_NORMAL:
+        return _FROM_NORMAL[recipe.values](draw, draw.normal(shape)).to(dtype)
+    if recipe.values == "neighbours":  # ties, and values a few last places apart
+        bits = torch.int32 if dtype.itemsize == 4 else torch.int16
+        centre = ((1 + 7 * draw.uniform((shape[0], 1))) * draw.signs((shape[0], 1))).to(dtype)
+        return (centre.view(bits) + draw.integers(0, draw.pick([2, 9, 300]), shape).to(bits)).view(dtype)
+    return draw.floats(shape, dtype, recipe.values)
+
+
+def per_row(draw: Draw, *kinds: torch.Tensor) -> torch.Tensor:
+    """Each row's setting from any of these [B] tensors, so that requests of all kinds meet in a batch."""
+    return torch.stack(kinds).gather(0, draw.integers(0, len(kinds) - 1, (1, len(kinds[0]))))[0]
+
+
+def logits_fields(*values: str) -> dict[str, Field]:
+    return {
+        "B": Size(4097, usual=6, interpreted=17),
+        "V": Size(262208, least=1, usual=200),
+        "dtype": FloatType(),
+        "values": Choice(*(values or VALUES), "weights"),
+    }
+
+
+def on_full_batch(settings: str = "") -> str:
+    """The case that speed is stated for."""
+    return f"{_BENCHMARK},{settings}"
+
+
+class LogitsSpec(Spec):
+    typical = tuple(f"B=8,V=1024,dtype={dtype}" for dtype in ("f32", "f16", "bf16"))
+
+    def work(self, recipe: Recipe) -> int:
+        return max(recipe.B, 1) * min(recipe.V + 32, ONE_ROW)
+
+    def from_weights(self, rows: int, columns: int, dtype: str) -> str:
+        return f"B={rows},V={columns},dtype={dtype},values=weights"
+
+    def traffic(self, recipe: Recipe) -> Traffic:
+        return Traffic(recipe.B * recipe.V * recipe.torch_dtype().itemsize * (1 + len(self.op.mutated)))

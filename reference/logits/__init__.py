@@ -1,0 +1,63 @@
+"""From a model's logits to a token: processors, logprobs and the sampler."""
+
+from kernproof.reference.logits.logprobs import (
+    Logprob,
+    LogprobsOnePosition,
+    PromptLogprobs,
+    SampleLogprobs,
+    append_logprobs_for_next_position,
+    build_prompt_logprobs,
+    build_sample_logprobs,
+    create_prompt_logprobs,
+    create_sample_logprobs,
+    token_logprobs,
+)
+from kernproof.reference.logits.masks import apply_token_bitmask, ban_bad_words
+from kernproof.reference.logits.penalties import apply_penalties
+from kernproof.reference.logits.processors import (
+    AllowedTokenIdsLogitsProcessor,
+    LogitBiasLogitsProcessor,
+    LogitsProcessor,
+    MinTokensLogitsProcessor,
+    NoBadWordsLogitsProcessor,
+    TemperatureLogitsProcessor,
+    TransformersLogitsProcessor,
+    apply_logits_processors,
+    get_bad_words_logits_processors,
+)
+from kernproof.reference.logits.request import SamplingParams
+from kernproof.reference.logits.sampler import SampledToken, Sampler, SamplingError
+from kernproof.reference.logits.sampling import sample
+from kernproof.reference.logits.truncation import min_p, top_k_top_p
+
+__all__ = [
+    "AllowedTokenIdsLogitsProcessor",
+    "LogitBiasLogitsProcessor",
+    "LogitsProcessor",
+    "Logprob",
+    "LogprobsOnePosition",
+    "MinTokensLogitsProcessor",
+    "NoBadWordsLogitsProcessor",
+    "PromptLogprobs",
+    "SampleLogprobs",
+    "SampledToken",
+    "Sampler",
+    "SamplingError",
+    "SamplingParams",
+    "TemperatureLogitsProcessor",
+    "TransformersLogitsProcessor",
+    "append_logprobs_for_next_position",
+    "apply_logits_processors",
+    "apply_penalties",
+    "apply_token_bitmask",
+    "ban_bad_words",
+    "build_prompt_logprobs",
+    "build_sample_logprobs",
+    "create_prompt_logprobs",
+    "create_sample_logprobs",
+    "get_bad_words_logits_processors",
+    "min_p",
+    "sample",
+    "token_logprobs",
+    "top_k_top_p",
+]
