@@ -1,0 +1,81 @@
+// sample.
+#include "export.h"
+#include "logits_row.h"
+#include "parallel.h"
+
+namespace kernproof {
+namespace {
+
+// In [0, 1): the first 53 bits of Philox4x32-10.
+double uniform(uint64_t key, uint64_t counter) {
+  uint32_t key0 = key, key1 = key >> 32, a = counter, b = counter >> 32, c = 0, d = 0;
+  for (int round = 0; round < 10; ++round) {
+    const uint64_t first = uint64_t(a) * 0xD2511F53, second = uint64_t(c) * 0xCD9E8D57;
+    a = uint32_t(second >> 32) ^ b ^ key0, b = second;
+    c = uint32_t(first >> 32) ^ d ^ key1, d = first;
+    key0 += 0x9E3779B9, key1 += 0xBB67AE85;
+  }
+  return double(uint64_t(a) << 21 | b >> 11) * 0x1p-53;
+}
+
+template <class T>
+int64_t first_best(const T* row, const Summary& summary) {
+  const float* maxima = summary.maxima.get();
+  int64_t token = summary.begin(std::find(maxima, maxima + summary.chunks, summary.top) - maxima);
+  while (read_logit(row + token) != summary.top) ++token;
+  return token;
+}
+
+// `ends` is scratch for the cumulative mass at the end of each chunk.
+template <class T>
+int64_t draw(const T* row, const Summary& summary, float temperature, double u, double* ends) {
+  const auto weight = [top = summary.top, temperature](F32 x)
+                          KERNPROOF_INLINE_LAMBDA { return exp_without_overflow((x - top) / temperature); };
+  double total = 0;
+  for (int64_t chunk = 0; chunk < summary.chunks; ++chunk) {
+    if (summary.maxima[chunk] > -kInfinity)
+      total += sum_over(row + summary.begin(chunk), summary.end(chunk) - summary.begin(chunk), weight);
+    ends[chunk] = total;
+  }
+  const double target = std::min(u * total, std::nextafter(total, 0.0));
+  const int64_t chunk = std::upper_bound(ends, ends + summary.chunks, target) - ends;
+
+  // The last token that has weight and starts at or before the target. Rounding cannot make that a dropped one.
+  double start = chunk ? ends[chunk - 1] : 0;
+  int64_t token = -1;
+  for_each_vector(row, summary.begin(chunk), summary.end(chunk), -kInfinity, [&](F32 x, int64_t i) {
+    const F32 weights = weight(x);
+    for (int lane = 0; lane < kLanes; start += weights[lane++])
+      if (weights[lane] > 0 && start <= target) token = i + lane;
+  });
+  return token;
+}
+
+void sample(Tensor logits, Tensor temperature, Tensor seeds, Tensor steps, Tensor tokens) {
+  const int64_t width = logits.size(1);
+  parallel_for(logits.size(0), width, [&](int64_t begin, int64_t end) {
+    Summary summary(width);
+    const auto ends = std::make_unique_for_overwrite<double[]>(summary.chunks);
+    with_float_type(logits.dtype, [&]<class T>() {
+      Staging<T> staging(width, logits.stride(1));
+      for (int64_t b = begin; b < end; ++b) {
+        const T* row = staging.read(logits.at<T>(b), width);
+        const float divisor = *temperature.at<float>(b);
+        int64_t& token = *tokens.at<int64_t>(b);
+        if (!summary.read(row)) {
+          token = -1;
+        } else if (divisor == 0) {
+          token = first_best(row, summary);
+        } else {
+          token = draw(row, summary, divisor, uniform(seeds.index(b), steps.index(b)), ends.get());
+        }
+      }
+    });
+  });
+}
+
+}  // namespace
+
+KERNPROOF_EXPORT(sample)
+
+}  // namespace kernproof
