@@ -1,7 +1,7 @@
 """Options of the conformance suite. pytest loads this in every project, so it imports torch only when asked to."""
 
+import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import pytest
 
@@ -18,13 +18,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_load_initial_conftests(args: list[str]) -> None:
     """Other projects have a --backend of their own, so the short names exist only where the suite is being run."""
-    if any("conformance" in each for each in args) or _is_in_a_checkout():
+    if any("kernproof.conformance" in each or _holds_the_suite(each) for each in args) or _holds_the_suite("."):
         for name in ("op", "backend"):
             args[:] = [f"--kernproof-{each[2:]}" if each.partition("=")[0] == f"--{name}" else each for each in args]
 
 
-def _is_in_a_checkout() -> bool:
-    return any(Path(folder, "test_kernels.py").exists() for folder in (".", "conformance"))
+def _holds_the_suite(argument: str) -> bool:
+    return any(os.path.exists(os.path.join(argument, folder, "test_kernels.py")) for folder in (".", "conformance"))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -43,6 +43,7 @@ def chosen(config: pytest.Config, what: str) -> list[str]:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "kernproof_selected: the test applies --op and --backend by itself")
     if config.getoption("--kernproof-op") or config.getoption("--kernproof-backend"):
         from kernproof._errors import UsageError
         from kernproof._harness.peers import named_subject
@@ -66,4 +67,5 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def _takes(item: pytest.Item, fixtures: Iterable[str]) -> bool:
-    return all(name in getattr(item, "fixturenames", ()) for name in fixtures)
+    own = getattr(item, "fixturenames", ())
+    return item.get_closest_marker("kernproof_selected") is not None or all(name in own for name in fixtures)

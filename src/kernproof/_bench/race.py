@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from statistics import median, quantiles
 from typing import Any
 
-from kernproof._bench.timer import Turn, Yardstick
+from kernproof._backends.registry import built_in
+from kernproof._bench.timer import Scrutiny, Turn, Yardstick
 from kernproof._harness.check import as_failure
 from kernproof._harness.finding import Finding
 from kernproof._harness.peers import find_peer
@@ -50,7 +51,7 @@ def race(
     op, traffic = recipe.op, spec_of(recipe.op).traffic(recipe)
     rates: dict[str, list[float]] = defaultdict(list)
     for each in contestants:
-        each.ask(op, "enter", recipe, not _is_mark(each, op))
+        each.ask(op, "enter", recipe, _scrutiny(each, op))
         tick()
     with Worker(Yardstick, limits.memory) as yardstick:
         yardstick.call(
@@ -75,6 +76,13 @@ def race(
         if peers and isinstance(row, BenchRow) and not row.peer:
             row.speedup = min(peers) / row.seconds
     return rows
+
+
+def _scrutiny(contestant: Contestant, op: str) -> Scrutiny:
+    subject = contestant.examiner.subject
+    if subject.is_peer:
+        return Scrutiny.NONE if _is_mark(contestant, op) else Scrutiny.BEFORE
+    return Scrutiny.BEFORE_AND_AFTER if subject.name in built_in() else Scrutiny.EVERY_TURN
 
 
 def _is_mark(contestant: Contestant, op: str) -> bool:

@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from kernproof._backends.registry import built_in
+from kernproof._backends.triton import has_gpu
 from kernproof._bench.race import Contestant, race
 from kernproof._bench.timer import Timer
-from kernproof._harness.check import Settings, check, first_call
+from kernproof._harness.check import Settings, check
 from kernproof._harness.recipe import Recipe
-from kernproof._harness.results import CheckRow, Row
+from kernproof._harness.results import CheckRow, How, Row
 from kernproof._harness.session import Examiner, Limits
 from kernproof._harness.spec import spec_of
 from kernproof._harness.subjects import Subject
@@ -49,18 +51,20 @@ def bench(
 
 def _admit(examiner: Examiner, op: str) -> Support | CheckRow:
     """An outside kernel must pass the whole check first: a fault that a round shape hides is often why it is fast."""
-    subject, support = examiner.subject, examiner.load(op)
+    subject = examiner.subject
+    if subject.is_peer and "triton" in subject.name and not has_gpu():
+        return _untimed(op, subject.name, "interpreted")
+    support = examiner.load(op)
     if isinstance(support, str):
         return CheckRow(op, subject.name, "unsupported", "native", 0, notes=[support])
-    if subject.is_peer:
-        if "triton" in subject.name:
-            support = first_call(examiner, Narrower(spec_of(op), support), support)[0]
-    elif subject.name not in built_in():
-        row = check(examiner, op, Settings())
-        if row.status != "pass":
-            return replace(row, notes=[*row.notes, "not timed"])
-        support = replace(support, how=row.how)
-    if support.how == "native":
-        return support
-    notes = [f"not timed: it is {support.how} here, and such times say nothing about its speed"]
-    return CheckRow(op, subject.name, "unsupported", support.how, 0, notes=notes)  # type: ignore[arg-type]
+    if subject.is_peer or subject.name in built_in():
+        return support if support.how == "native" else _untimed(op, subject.name, support.how)
+    row = check(examiner, op, Settings())
+    if row.status != "pass":
+        return replace(row, notes=[*row.notes, "not timed"])
+    return support if row.how == "native" else _untimed(op, subject.name, row.how)
+
+
+def _untimed(op: str, name: str, how: str) -> CheckRow:
+    notes = [f"not timed: it is {how} here, and such times say nothing about its speed"]
+    return CheckRow(op, name, "unsupported", cast(How, how), 0, notes=notes)

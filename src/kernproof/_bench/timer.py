@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -18,6 +19,15 @@ from kernproof._harness.trial import Got, Trial
 
 _WARM_UP = 0.01
 _MAX_CALLS = 2000
+
+
+class Scrutiny(IntEnum):
+    """When a contestant's results are judged."""
+
+    NONE = 0  # a mark, which does only part of the job
+    BEFORE = 1  # a peer
+    BEFORE_AND_AFTER = 2  # our own kernels
+    EVERY_TURN = 3  # anybody's kernel
 
 
 class Turn(NamedTuple):
@@ -67,35 +77,43 @@ class Timer(Session):
 
     tunes_allocator = False  # a kernel that allocates is timed as it comes
 
-    def enter(self, recipe: Recipe, judged: bool) -> None:
+    def enter(self, recipe: Recipe, scrutiny: Scrutiny) -> None:
         self.finding: Finding | None = None
-        self.judged = judged
+        self.scrutiny = scrutiny
         self.trial = Trial(spec_of(recipe.op), self.loaded[recipe.op].kernel, recipe)
-        self.data = [self.trial.arguments, self.trial.build(recipe.seed + 1)]
+        self.data = {0: self.trial.arguments}
         self.verified: dict[int, Got] = {}
         with self._noting_failure():
             self._once(0)
+        self.trial.stage.load(self.data[0], POISONS[1])
 
     def turn(self, duration: float) -> Turn | None:
         with self._noting_failure():
-            stage = self.trial.stage
-            stage.load(self.data[0], POISONS[0])
             with blamed_on_kernel():
-                seconds = time_calls(*timed_parts(stage), duration)
+                seconds = time_calls(*timed_parts(self.trial.stage), duration)
+            if self.scrutiny < Scrutiny.EVERY_TURN:
+                return Turn(seconds, 0.0)
             self._verify(0)
-            return Turn(seconds, self._once(1))
+            on_other_data = self._once(1)
+            self.trial.stage.load(self.data[0], POISONS[0])
+            return Turn(seconds, on_other_data)
         return None
 
     def leave(self) -> None:
-        """Once more, on data that it has never seen."""
-        self.data.append(self.trial.build(self.trial.recipe.seed + 2))
-        with self._noting_failure():
-            self._once(2)
+        """What the timed calls left behind, and then data that it has never seen."""
+        if self.scrutiny == Scrutiny.BEFORE_AND_AFTER:
+            self._verify(0)
+        if self.scrutiny >= Scrutiny.BEFORE_AND_AFTER:
+            with self._noting_failure():
+                self._once(2)
+        del self.trial, self.data, self.verified
 
     def verdict(self) -> Finding | None:
         return self.finding
 
     def _once(self, which: int) -> float:
+        if which not in self.data:
+            self.data[which] = self.trial.build(self.trial.recipe.seed + which)
         self.trial.stage.load(self.data[which], POISONS[which % 2])
         with blamed_on_kernel():
             call, _ = timed_parts(self.trial.stage)
@@ -107,7 +125,7 @@ class Timer(Session):
 
     def _verify(self, which: int) -> None:
         """The timed calls' own output is what gets judged, unless it has the bits of one that passed."""
-        if not self.judged or self.finding:
+        if self.scrutiny == Scrutiny.NONE or self.finding:
             return
         with self._noting_failure():
             got, passed = self.trial.stage.collect(), self.verified.get(which)

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Annotated
 
+import psutil
 import torch
 from typer import Option
 
@@ -53,6 +54,9 @@ def bench(
     require_writable(html)
     if threads:
         torch.set_num_threads(threads)
+
+    if psutil.cpu_percent(interval=0.25) * (psutil.cpu_count() or 1) > 50:
+        say("Other programs are using the processor, so these times may be far off.", "yellow")
 
     rows: list[Row] = []
     with progress(len(cases)) as update:

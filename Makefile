@@ -1,0 +1,72 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# The folder that holds simde/ (0.8.2 or newer), for `make emulate`.
+SIMDE ?= /usr/include
+ARGS ?=
+
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+# The folders are listed so that a new or deleted file counts as a change.
+CPP := CMakeLists.txt $(shell find kernels/cpu)
+PEERS := $(patsubst conformance/peers/requirements/%.txt,$(VENV)/peers/%/.installed,\
+	$(wildcard conformance/peers/requirements/*.txt))
+
+.PHONY: check test lint bench peers mutants emulate asv build clean
+
+check: build  ## Check every backend that runs here, on generated cases and on real weights
+	$(BIN)/kernproof check --weights $(MODEL) --allow-offline $(ARGS)
+
+# Each xdist worker has a core, so threads that spin while they wait would only take time from the others.
+test: build $(VENV)/.dev  ## Run all tests
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadscope $(ARGS)
+
+lint: build $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+
+bench: build  ## Time our kernels beside the peers that are installed
+	$(BIN)/kernproof bench --peers $(ARGS)
+
+peers: build $(VENV)/.dev $(PEERS)  ## Install other libraries' kernels, to check and to race
+
+mutants: build  ## Count the wrong kernels that the suite catches
+	$(BIN)/kernproof mutants $(ARGS)
+
+emulate: build  ## Check the AVX-512 sources on an AVX2 processor
+	cmake -S . -B build/emulated -G Ninja -DKERNPROOF_SIMDE=$(abspath $(SIMDE)) \
+		-DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -Dtvm_ffi_DIR=$$($(BIN)/python -m tvm_ffi.config --cmakedir)
+	cmake --build build/emulated --parallel $$(nproc)
+	KERNPROOF_LIBRARIES=$(CURDIR)/build/emulated $(BIN)/kernproof check --backend cpu-avx512 $(ARGS)
+
+asv: build $(VENV)/.dev  ## Add this commit's times to the history in .asv/
+	$(BIN)/asv machine --yes
+	$(BIN)/asv run --environment existing:$(BIN)/python --set-commit-hash $$(git rev-parse HEAD) $(ARGS)
+
+build: $(VENV)/.built
+
+clean:
+	rm -rf $(VENV) build
+
+$(VENV)/.tools: constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing torch and the build tools into $(VENV)..."
+	$(PIP) torch scikit-build-core 'apache-tvm-ffi<0.2' cmake ninja
+	touch $@
+
+$(VENV)/.built: $(VENV)/.tools pyproject.toml $(CPP)
+	@echo "Building the C++ kernels..."
+	CMAKE_BUILD_PARALLEL_LEVEL=$$(nproc) $(PIP) --no-build-isolation --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(VENV)/.built
+	$(PIP) --no-build-isolation --editable '.[dev]'
+	touch $@
+
+$(VENV)/peers/%/.installed: conformance/peers/requirements/%.txt | $(VENV)/.built
+	rm -rf $(@D)
+	$(PIP) --no-deps --no-compile --target $(@D) --requirement $<
+	touch $@
