@@ -35,7 +35,7 @@ def check(examiner: Examiner, op: str, settings: Settings) -> CheckRow:
     if isinstance(support, str):
         return CheckRow(op, name, "unsupported", "native", 0, notes=[support])
     narrower = Narrower(spec, support)
-    support, opening = _first_call(examiner, narrower, support)
+    support, opening = first_call(examiner, narrower, support)
     cases = list_cases(spec, support, settings.profile, settings.seed, examiner.weights)
     row = blank_row(spec, name, support)
     row.profile, row.seed = settings.profile, settings.seed
@@ -101,7 +101,7 @@ def blank_row(spec: Spec, name: str, support: Support) -> CheckRow:
     return row
 
 
-def _first_call(
+def first_call(
     examiner: Examiner, narrower: Narrower, support: Support
 ) -> tuple[Support, dict[Recipe, Finding | None]]:
     """A small, plain case. It shows whether the kernel is interpreted, which the other cases' sizes depend on."""
