@@ -12,12 +12,26 @@ from kernproof.reference.logits import (
     top_k_top_p,
 )
 from kernproof.reference.lora import lora_embedding, lora_expand, lora_shrink
-from kernproof.reference.quant import mm_w4a16, quant_fp8, quant_int8, repack_int4, scaled_mm_fp8, scaled_mm_int8
+from kernproof.reference.quant import (
+    dequant,
+    fake_quant,
+    mm_w4a16,
+    quant_fp8,
+    quant_int8,
+    quant_int8_asymmetric,
+    quant_mx,
+    quant_nvfp4,
+    repack_int4,
+    scaled_mm_fp8,
+    scaled_mm_int8,
+)
 
 __all__ = [
     "apply_penalties",
     "apply_token_bitmask",
     "ban_bad_words",
+    "dequant",
+    "fake_quant",
     "kv_gather",
     "kv_write",
     "load_shard",
@@ -29,6 +43,9 @@ __all__ = [
     "paged_attention",
     "quant_fp8",
     "quant_int8",
+    "quant_int8_asymmetric",
+    "quant_mx",
+    "quant_nvfp4",
     "repack_int4",
     "sample",
     "scaled_mm_fp8",

@@ -9,7 +9,7 @@ import torch
 from kernproof._harness import Violation
 from kernproof.reference.formats import FloatFormat, Format, round_to
 from kernproof.reference.formats.rounding import binade
-from kernproof.reference.quant.symmetric import SMALLEST_SCALE
+from kernproof.reference.quant.symmetric import SMALLEST_SCALE, up_to_power_of_two
 
 MIDPOINT_SLACK = 2.0**-21
 """Within this of a midpoint (relative) either neighbour passes, so x / s and x * (1 / s) are both right."""
@@ -25,21 +25,35 @@ def is_power_of_two(values: torch.Tensor) -> torch.Tensor:
     return torch.frexp(values.double()).mantissa == 0.5
 
 
-def check_dynamic_scales(
-    scales: torch.Tensor, amax: torch.Tensor, qmax: float, conventions: Mapping[str, Any]
-) -> torch.Tensor:
-    """Groups with NaN or inf are free. Returns the groups whose scale is exact, so that their ties are too."""
+def last_place(values: torch.Tensor) -> torch.Tensor:
+    """One ulp of float32."""
+    return 2.0 ** (torch.frexp(values.clamp(min=SMALLEST_SCALE)).exponent - 24).double()
+
+
+def true_scales(
+    amax: torch.Tensor, qmax: float, conventions: Mapping[str, Any], power_of_two: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Symmetric dynamic scales in float64, and where a kernel must hit them exactly."""
     true = amax.clamp(min=conventions["amax_floor"]) / qmax
     wanted = true.clamp(min=conventions["scale_floor"])
-    is_exact = is_power_of_two(true) & (true == wanted) & (true >= SMALLEST_SCALE)
-    last_place = 2.0 ** (torch.frexp(wanted.clamp(min=SMALLEST_SCALE)).exponent - 24).double()
+    if power_of_two:
+        return up_to_power_of_two(wanted), wanted >= SMALLEST_SCALE
+    return wanted, is_power_of_two(true) & (true == wanted) & (true >= SMALLEST_SCALE)
+
+
+def check_dynamic_scales(
+    scales: torch.Tensor, amax: torch.Tensor, qmax: float, conventions: Mapping[str, Any], power_of_two: bool = False
+) -> torch.Tensor:
+    """Groups with NaN or inf are free. Returns the groups whose scale is exact, so that their ties are too."""
+    wanted, is_exact = true_scales(amax, qmax, conventions, power_of_two)
     got = scales.double()
-    right = torch.where(is_exact, got == wanted, (got - wanted.float().double()).abs() <= 2 * last_place)
+    right = torch.where(is_exact, got == wanted, (got - wanted.float().double()).abs() <= 2 * last_place(wanted))
     right = torch.where(amax == 0, got.isfinite() & (got >= 0), right) | ~amax.isfinite()
     if not right.all():
         first = float(got[~right][0])
         hints = {"scale_floor": [_tidy(first)], "amax_floor": [float(f"{first * qmax:.6g}")]}
-        rule = f"must be max(amax / {qmax:g}, {conventions['scale_floor']:.3g}) within 2 ulp"
+        rule = f"must be max(amax / {qmax:g}, {conventions['scale_floor']:.3g})"
+        rule += ", rounded up to a power of two" if power_of_two else " within 2 ulp"
         rule = "must be finite and not negative for a group of zeros" if amax[~right][0] == 0 else rule
         is_floor = first > float(wanted[~right][0]) and float(amax[~right][0]) < 2.0**-7
         raise Violation("scales", rule, ~right, scales, wanted, hints=hints if is_floor else None)
@@ -69,10 +83,28 @@ def check_codes(
     wrong[suspect] = ~is_neighbour | exact_ties.broadcast_to(suspect.shape)[suspect]
     if wrong.any():
         rule = f"must be x / scale, rounded to nearest (ties {ties}) and saturated"
-        raise Violation(name, rule, wrong, got, nearest, cause=_rounding_fault(got[wrong], quotient[wrong], to))
+        raise Violation(name, rule, wrong, got, nearest, cause=rounding_fault(got[wrong], quotient[wrong], to))
 
 
-def _rounding_fault(got: torch.Tensor, quotient: torch.Tensor, to: Format) -> str | None:
+def possible_values(
+    quotient: torch.Tensor,
+    to: Format,
+    slack: torch.Tensor,
+    conventions: Mapping[str, Any],
+    zero_points: torch.Tensor | None = None,
+) -> list[torch.Tensor]:
+    """The least and the greatest code - zero point that a quotient may get, if it is off by `slack` (relative)."""
+    away = 1 + 2.0**-40 if conventions["ties"] == "away" else 1.0
+    ends = [quotient - side * slack * quotient.abs() for side in (1, -1)]
+    if zero_points is None:
+        return [round_to(end * away, to) for end in ends]
+    if conventions["zero_point_added"] == "after":
+        return [((end * away).round() + zero_points).clamp(to.min, to.max) - zero_points for end in ends]
+    low, high = (end + zero_points for end in ends)  # a kernel may round this sum to float32
+    return [round_to(end * away, to) - zero_points for end in (low.minimum(low.float()), high.maximum(high.float()))]
+
+
+def rounding_fault(got: torch.Tensor, quotient: torch.Tensor, to: Format) -> str | None:
     if ((quotient > to.max) | (quotient < to.min)).all():
         return "does not saturate at the ends of the range"
     spacing = binade(quotient, to) * 2.0**-to.mantissa_bits if isinstance(to, FloatFormat) else 1.0

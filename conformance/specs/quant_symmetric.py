@@ -6,25 +6,15 @@ from typing import Any, ClassVar
 
 import torch
 
-from kernproof._harness import PATTERNS, Case, Choice, Draw, FloatType, Recipe, Size, Spec, Traffic, exact, require
+from kernproof._harness import Case, Choice, Draw, Recipe, Spec, Traffic, exact, require
 from kernproof._harness.fields import Field
 from kernproof._schema import Call, Result
 from kernproof.conformance.specs.quant_contract import as_seen, check_codes, check_dynamic_scales, is_power_of_two
-from kernproof.conformance.specs.quant_values import on_boundaries
+from kernproof.conformance.specs.quant_groups import GROUP_FIELDS, POWER_OF_TWO, settle_groups, symmetric_arguments
 from kernproof.reference.formats import FORMATS, INT8, Format, IntFormat, decode, format_of
-from kernproof.reference.quant.groups import Groups
 from kernproof.reference.quant.symmetric import groups_of
 
-_FIELDS: dict[str, Field] = {
-    "M": Size(65537, interpreted=130, usual=12),
-    "K": Size(131072, least=1, usual=300),
-    "dtype": FloatType(),
-    "values": Choice(*PATTERNS, "ties", "near_ties", "weights"),
-    "scale": Choice("dynamic", "tensor", "row", "group", option="scale"),
-    "group_size": Choice("row", 128, 32, 16, 64, 256, 1, 3, 24, 1000, option="group_size"),
-    "group_rows": Choice(1, 128, 2, 5, option="group_rows"),
-    "per_tensor": Choice("no", "yes", option="per_tensor"),
-}
+_FIELDS: dict[str, Field] = {**GROUP_FIELDS, "power_of_two": POWER_OF_TWO}
 
 
 class Symmetric(Spec):
@@ -40,37 +30,17 @@ class Symmetric(Spec):
         f"M={M},K={K},dtype={dtype}" for M, K in ((1, 1024), (32, 4096)) for dtype in ("f32", "f16", "bf16")
     )
     benchmarks: ClassVar = {"2048x4096": "M=2048,K=4096,dtype=bf16", "16x4096": "M=16,K=4096,dtype=bf16"}
-    batched = ("x", "scale")
+    batched: ClassVar[tuple[str, ...]] = ("x", "scale")
 
     def format(self, recipe: Recipe) -> Format:
         return INT8
 
     def settle(self, recipe: Recipe) -> Recipe:
-        if recipe.group_size != "row" or recipe.group_rows != 1:
-            recipe = recipe.but(per_tensor="no")
-        multiple = 1 if recipe.group_size == "row" else recipe.group_size
-        return recipe.but(K=-(-recipe.K // multiple) * multiple)
+        recipe = settle_groups(recipe)
+        return recipe if recipe.scale == "dynamic" else recipe.but(power_of_two="no")
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
-        options = {
-            "group_size": recipe.group_size,
-            "group_rows": recipe.group_rows,
-            "per_tensor": recipe.per_tensor == "yes",
-        }
-        options = {name: value for name, value in options.items() if recipe[name] != _FIELDS[name].default}
-        size = options.get("group_size", recipe.K)
-        runs, dtype, to = (recipe.M * recipe.K // size, size), recipe.torch_dtype(), self.format(recipe)
-        groups = Groups.of(
-            torch.Size((recipe.M, recipe.K)), options.get("group_size"), recipe.group_rows, recipe.per_tensor == "yes"
-        )
-        if recipe.values in ("ties", "near_ties"):
-            x = on_boundaries(draw, runs, dtype, to, exact=recipe.values == "ties")[0]
-        else:
-            x = draw.floats((recipe.M, recipe.K) if recipe.values == "weights" else runs, dtype, recipe.values)
-        x = x.view(recipe.M, recipe.K)
-        if recipe.scale != "dynamic":
-            options["scale"] = _static_scale(recipe, draw, groups.amax(x.double().nan_to_num(0, 0, 0)) / to.max)
-        return {"x": x, **options}
+        return symmetric_arguments(recipe, draw, self.format(recipe))
 
     def accept(self, given: Call, results: Sequence[torch.Tensor], wanted: Sequence[Result]) -> Sequence[torch.Tensor]:
         """A static scale may come back as it was given."""
@@ -91,7 +61,9 @@ class Symmetric(Spec):
             to = replace(to, min=int(conventions["int8_min"]))
 
         if given.scale is None:
-            exact_ties = check_dynamic_scales(scales, amax, conventions.get("int8_divisor", to.max), conventions)
+            exact_ties = check_dynamic_scales(
+                scales, amax, conventions.get("int8_divisor", to.max), conventions, given.power_of_two
+            )
         else:
             exact("scales", scales, given.scale.expand(groups.shape).contiguous())
             exact_ties = is_power_of_two(scales)
@@ -116,17 +88,6 @@ class Symmetric(Spec):
 
     def traffic(self, recipe: Recipe) -> Traffic:
         return Traffic(recipe.M * recipe.K * (recipe.torch_dtype().itemsize + 1))
-
-
-def _static_scale(recipe: Recipe, draw: Draw, fitting: torch.Tensor) -> torch.Tensor:
-    """Around the scale that fits, and at times so small that x / scale is past every integer type."""
-    if recipe.scale != "group":
-        fitting = fitting[:, :1] if recipe.scale == "row" else fitting[:1, :1] if fitting.numel() else torch.ones(1, 1)
-    factors = (
-        [1.0, 1.0, 0.5, 2.0] if recipe.values in ("ties", "near_ties") else [1.0, 0.9, 0.3, 1.7, 2.0**-9, 2.0**-30]
-    )
-    scale = torch.where(fitting > 0, fitting, 1.0) * draw.among(factors, fitting.shape)
-    return scale.clamp(2.0**-126, 2.0**126).float()
 
 
 class QuantInt8(Symmetric):

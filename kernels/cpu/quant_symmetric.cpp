@@ -10,6 +10,7 @@ template <class Format, class T>
 struct Quantizer {
   const Tensor &x, &codes, &scales;
   int64_t group_rows, group_size;
+  bool power_of_two;
   int64_t height = x.size(0), width = x.size(1), groups = scales.size(1);
 
   // Calls body(row, group, its elements, its codes, bytes to the elements that come next) for every row of a group.
@@ -32,7 +33,8 @@ struct Quantizer {
 
   void within_rows() const {
     for_each_run([&](int64_t row, int64_t group, const T* run, int8_t* to, int64_t ahead) KERNPROOF_INLINE_LAMBDA {
-      const float scale = *scales.at<float>(row, group) = dynamic_scale<Format>(amax_bits(run, group_size));
+      const float scale = *scales.at<float>(row, group) =
+          dynamic_scale<Format>(amax_bits(run, group_size), power_of_two);
       quantize_in_range<Format>(run, to, group_size, scale, ahead);
     });
   }
@@ -54,7 +56,7 @@ struct Quantizer {
         const int64_t group = block % groups, top = block / groups * group_rows,
                       bottom = std::min(top + group_rows, height);
         const float scale = *scales.at<float>(block / groups, group) =
-            dynamic_scale<Format>(block_amax(top, bottom, group, input));
+            dynamic_scale<Format>(block_amax(top, bottom, group, input), power_of_two);
         for (int64_t row = top; row < bottom; ++row) {
           int8_t* to = codes.at<int8_t>(row, group * group_size);
           const T* run = input.read(x.at<T>(row, group * group_size), group_size);
@@ -73,7 +75,7 @@ struct Quantizer {
 #pragma omp critical
       top = max(top, share);
     });
-    const float scale = *scales.at<float>() = dynamic_scale<Format>(top);
+    const float scale = *scales.at<float>() = dynamic_scale<Format>(top, power_of_two);
     for_each_run([&](int64_t, int64_t, const T* run, int8_t* to, int64_t ahead) {
       quantize_in_range<Format>(run, to, width, scale, ahead);
     });
@@ -92,10 +94,10 @@ struct Quantizer {
 
 template <class Format>
 void quantize(const Tensor& x, const std::optional<Tensor>& scale, std::optional<int64_t> group_size,
-              int64_t group_rows, bool per_tensor, const Tensor& codes, const Tensor& scales) {
+              int64_t group_rows, bool per_tensor, bool power_of_two, const Tensor& codes, const Tensor& scales) {
   with_float_type(x.dtype, [&]<class T> {
-    const Quantizer<Format, T> quantizer{x, codes, scales, per_tensor ? x.size(0) : group_rows,
-                                         group_size.value_or(x.size(1))};
+    const Quantizer<Format, T> quantizer{
+        x, codes, scales, per_tensor ? x.size(0) : group_rows, group_size.value_or(x.size(1)), power_of_two};
     if (scale) return quantizer.with_static(*scale);
     if (per_tensor) return quantizer.whole_tensor();
     return group_rows == 1 ? quantizer.within_rows() : quantizer.in_blocks();
@@ -103,14 +105,15 @@ void quantize(const Tensor& x, const std::optional<Tensor>& scale, std::optional
 }
 
 void quant_int8(Tensor x, std::optional<Tensor> scale, std::optional<int64_t> group_size, int64_t group_rows,
-                bool per_tensor, Tensor codes, Tensor scales) {
-  quantize<Int8>(x, scale, group_size, group_rows, per_tensor, codes, scales);
+                bool per_tensor, bool power_of_two, Tensor codes, Tensor scales) {
+  quantize<Int8>(x, scale, group_size, group_rows, per_tensor, power_of_two, codes, scales);
 }
 
 void quant_fp8(Tensor x, std::optional<Tensor> scale, std::optional<int64_t> group_size, int64_t group_rows,
-               bool per_tensor, DType dtype, Tensor codes, Tensor scales) {
-  with_fp8_format(dtype,
-                  [&]<class Format> { quantize<Format>(x, scale, group_size, group_rows, per_tensor, codes, scales); });
+               bool per_tensor, bool power_of_two, DType dtype, Tensor codes, Tensor scales) {
+  with_fp8_format(dtype, [&]<class Format> {
+    quantize<Format>(x, scale, group_size, group_rows, per_tensor, power_of_two, codes, scales);
+  });
 }
 
 }  // namespace

@@ -5,8 +5,20 @@
 #include <limits>
 
 #include "formats.h"
+#include "pairs.h"
 
 namespace kernproof {
+
+// The float32 bits of the largest in a vector full of magnitudes of type T.
+template <class T>
+KERNPROOF_INLINE int32_t largest_bits(I32 magnitudes) {
+  if constexpr (sizeof(T) == 2) {
+    const uint16_t bits = reduce_max(max(magnitudes >> 16, magnitudes & 0xFFFF));
+    return std::is_same_v<T, BFloat16> ? bits << 16 : std::bit_cast<int32_t>(to_float(T{bits}));
+  } else {
+    return reduce_max(magnitudes);
+  }
+}
 
 // The bits of the largest magnitude, as a float32. As integers, magnitudes order with NaN on top, so it shows.
 template <class T>
@@ -32,17 +44,18 @@ KERNPROOF_INLINE int32_t amax_bits(const T* run, int64_t count) {
     std::memcpy(padded, run, count * sizeof(T));
     top = magnitudes(padded);
   }
-  if constexpr (sizeof(T) == 2) {
-    const uint16_t bits = reduce_max(max(I32(top) >> 16, I32(top) & 0xFFFF));
-    return std::is_same_v<T, BFloat16> ? bits << 16 : std::bit_cast<int32_t>(to_float(T{bits}));
-  } else {
-    return reduce_max(top);
-  }
+  return largest_bits<T>(I32(top));
+}
+
+KERNPROOF_INLINE float dynamic_scale(int32_t amax_bits, float largest_code, bool power_of_two) {
+  const float scale = max(std::numeric_limits<float>::min(), std::bit_cast<float>(amax_bits) / largest_code);
+  if (!power_of_two || !std::isfinite(scale)) return scale;
+  return std::bit_cast<float>((std::bit_cast<int32_t>(scale) + 0x7FFFFF) & 0x7F800000);
 }
 
 template <class Format>
-KERNPROOF_INLINE float dynamic_scale(int32_t amax_bits) {
-  return max(std::numeric_limits<float>::min(), std::bit_cast<float>(amax_bits) / Format::kMax);
+KERNPROOF_INLINE float dynamic_scale(int32_t amax_bits, bool power_of_two = false) {
+  return dynamic_scale(amax_bits, Format::kMax, power_of_two);
 }
 
 // codes[i] = encode(run[i]). The run was just read for its amax, so meanwhile this fetches the bytes `ahead` of it.
@@ -52,9 +65,7 @@ KERNPROOF_INLINE void encode_run(const T* run, int8_t* codes, int64_t count, int
   int64_t i = 0;
   for (; i + kStep <= count; i += kStep) {
     const T* from = run + i;
-    for (size_t line = 0; line < kStep * sizeof(T); line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead + line));
-    }
+    prefetch_ahead(from, ahead, kStep * sizeof(T));
     write_unaligned(codes + i, pack_bytes(encode(load(from)), encode(load(from + kLanes)),
                                           encode(load(from + 2 * kLanes)), encode(load(from + 3 * kLanes))));
   }

@@ -11,7 +11,13 @@ from kernproof.reference.quant.symmetric import SMALLEST_SCALE
 
 __all__ = ["quant_fp8", "quant_int8"]
 
-_SMALLEST_SCALE_BITS = tl.constexpr(1 << 23)
+
+@triton.jit
+def dynamic_scale(amax: tl.tensor, MAX: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
+    bits = tl.maximum(magnitude_bits(tl.div_rn(amax, MAX)), 1 << 23)
+    if POWER_OF_TWO:
+        bits = tl.where(bits < 0x7F800000, (bits + 0x7FFFFF) & 0x7F800000, bits)
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -33,6 +39,7 @@ def _quantize(
     given_row: tl.tensor,
     given_column: tl.tensor,
     STEP: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
     RUNS: tl.constexpr,
     COLUMNS: tl.constexpr,
     EXPONENT_BITS: tl.constexpr,
@@ -70,8 +77,7 @@ def _quantize(
         if STEP == "static":
             scale = tl.load(given, mask=live, other=1.0)
         else:
-            quotient = tl.div_rn(amax.to(tl.float32, bitcast=True), MAX)
-            scale = tl.maximum(magnitude_bits(quotient), _SMALLEST_SCALE_BITS).to(tl.float32, bitcast=True)
+            scale = dynamic_scale(amax.to(tl.float32, bitcast=True), MAX, POWER_OF_TWO)
         is_first = live & (row % group_rows == 0)
         tl.store(scales + row // group_rows * scales_row + group * scales_column, scale, mask=is_first)
         inverse = tl.div_rn(1.0, scale)[:, None]
@@ -92,6 +98,7 @@ def quant_int8(
     group_size: int | None,
     group_rows: int,
     per_tensor: bool,
+    power_of_two: bool,
     codes: torch.Tensor,
     scales: torch.Tensor,
 ) -> None:
@@ -113,6 +120,7 @@ def quant_int8(
             *(x, codes.view(torch.int8), scales, given, runs, scales.shape[1], size, rows),
             *(*x.stride(), *codes.stride(), *scales.stride(), *given.stride()),
             STEP=step,
+            POWER_OF_TWO=power_of_two,
             RUNS=runs_per_program,
             COLUMNS=columns,
             **format_constants(format_of(codes.dtype)),
@@ -126,9 +134,10 @@ def quant_fp8(
     group_size: int | None,
     group_rows: int,
     per_tensor: bool,
+    power_of_two: bool,
     dtype: torch.dtype,
     codes: torch.Tensor,
     scales: torch.Tensor,
 ) -> None:
     # The format is read from the codes' dtype.
-    quant_int8(x, scale, group_size, group_rows, per_tensor, codes, scales)
+    quant_int8(x, scale, group_size, group_rows, per_tensor, power_of_two, codes, scales)

@@ -38,6 +38,11 @@ class Groups:
             matrix = pad(matrix, (0, 0, 0, missing))
         return matrix.reshape(self.shape[0], rows, self.shape[1], self.columns).transpose(1, 2).flatten(2)
 
+    def join(self, split: torch.Tensor) -> torch.Tensor:
+        """The inverse of `split`, for a matrix that is not empty."""
+        height, width = self.matrix
+        return split.unflatten(2, (-1, self.columns)).transpose(1, 2).reshape(-1, width)[:height]
+
     def amax(self, matrix: torch.Tensor) -> torch.Tensor:
         """The largest magnitude in each group; NaN if it holds one."""
         return self.split(matrix).abs().amax(dim=2)

@@ -5,7 +5,19 @@ from collections.abc import Callable
 
 import torch
 
-from kernproof._schema import FLOATS, Call, Convention, Flag, Integer, OneOf, Result, Tensor, op, positive_scale
+from kernproof._schema import (
+    FLOATS,
+    ArgumentError,
+    Call,
+    Convention,
+    Flag,
+    Integer,
+    OneOf,
+    Result,
+    Tensor,
+    op,
+    positive_scale,
+)
 from kernproof._schema.arguments import Argument
 from kernproof.reference.formats import E4M3FN, E4M3FNUZ, E5M2, INT8, Format, encode, format_of
 from kernproof.reference.quant.groups import Groups
@@ -40,6 +52,8 @@ def static_scale(shapes: str | Callable[[Call], str]) -> Tensor:
 
 
 def _results(call: Call, dtype: torch.dtype) -> tuple[Result, Result]:
+    if call.power_of_two and call.scale is not None:
+        raise ArgumentError("power_of_two applies only to dynamic scales")
     return Result((call.M, call.K), dtype), Result(groups_of(call).shape, torch.float32)
 
 
@@ -52,24 +66,28 @@ GROUP_ARGUMENTS: dict[str, Argument] = {
 }
 
 
+def up_to_power_of_two(values: torch.Tensor) -> torch.Tensor:
+    fraction = torch.frexp(values).mantissa
+    return torch.where(values.isfinite() & (fraction > 0.5), values / fraction, values)
+
+
 def dynamic_scales(amax: torch.Tensor, to: Format, power_of_two: bool = False) -> torch.Tensor:
     scales = (amax / to.max).clamp(min=SMALLEST_SCALE)
-    if power_of_two:
-        fraction = torch.frexp(scales).mantissa
-        scales = torch.where(scales.isfinite() & (fraction > 0.5), scales / fraction, scales)
-    return scales.float()
+    return (up_to_power_of_two(scales) if power_of_two else scales).float()
 
 
-def quantize(x: torch.Tensor, to: Format, groups: Groups, scale: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+def quantize(
+    x: torch.Tensor, to: Format, groups: Groups, scale: torch.Tensor | None, power_of_two: bool = False
+) -> tuple[torch.Tensor, ...]:
     x = x.double()
     if scale is None:
-        scale = dynamic_scales(groups.amax(x), to)
+        scale = dynamic_scales(groups.amax(x), to, power_of_two)
     scales = scale.expand(groups.shape)
     return encode(x / groups.spread(scales), to), scales
 
 
 @op(
-    GROUP_ARGUMENTS,
+    GROUP_ARGUMENTS | {"power_of_two": Flag()},
     results=("codes", "scales"),
     infer=lambda call: _results(call, torch.int8),
     conventions=(*INT8_CONVENTIONS, *SCALE_CONVENTIONS),
@@ -81,18 +99,20 @@ def quant_int8(
     group_size: int | None = None,
     group_rows: int = 1,
     per_tensor: bool = False,
+    power_of_two: bool = False,
 ) -> tuple[torch.Tensor, ...]:
     """Quantize x[M, K] to int8 codes [M, K] and one float32 scale per group, [M, 1] by default.
 
     A group is `group_rows` rows by `group_size` columns (a whole row by default), or all of x with `per_tensor`.
     Its scale is max(amax / 127, 2^-126), or the static `scale`, which is broadcast to the groups. A code is x / scale,
     rounded to nearest even and saturated. NaN or inf makes a dynamic scale NaN or inf; NaN has the code 0.
+    With `power_of_two` a dynamic scale is rounded up to one.
     """
-    return quantize(x, INT8, Groups.of(x.shape, group_size, group_rows, per_tensor), scale)
+    return quantize(x, INT8, Groups.of(x.shape, group_size, group_rows, per_tensor), scale, power_of_two)
 
 
 @op(
-    GROUP_ARGUMENTS | {"dtype": OneOf(*FP8_DTYPES)},
+    GROUP_ARGUMENTS | {"power_of_two": Flag(), "dtype": OneOf(*FP8_DTYPES)},
     results=("codes", "scales"),
     infer=lambda call: _results(call, call.dtype),
     conventions=(
@@ -107,6 +127,7 @@ def quant_fp8(
     group_size: int | None = None,
     group_rows: int = 1,
     per_tensor: bool = False,
+    power_of_two: bool = False,
     dtype: torch.dtype = torch.float8_e4m3fn,
 ) -> tuple[torch.Tensor, ...]:
     """Quantize x[M, K] to fp8 codes [M, K] and one float32 scale per group, as `quant_int8` does to int8.
@@ -116,4 +137,4 @@ def quant_fp8(
     """
     if scale is not None:
         x = x.masked_fill(x.isinf(), math.nan)
-    return quantize(x, format_of(dtype), Groups.of(x.shape, group_size, group_rows, per_tensor), scale)
+    return quantize(x, format_of(dtype), Groups.of(x.shape, group_size, group_rows, per_tensor), scale, power_of_two)

@@ -1,0 +1,117 @@
+// dequant. Each row is first brought into one form: a byte per code, and a float32 scale and zero point per group.
+#include "blocks.h"
+#include "export.h"
+#include "parallel.h"
+
+namespace kernproof {
+namespace {
+
+// Nibbles as int8: int4 codes as they are, and e2m1 as twice their values, which are whole. Writes whole vectors.
+void unpack(const int8_t* packed, int64_t bytes, bool is_e2m1, int8_t* to) {
+  constexpr int kStep = sizeof(I16) / 2;
+  int8_t copy[kStep];
+  for (int64_t i = 0; i < bytes; i += kStep) {
+    const auto narrow = read_unaligned<Vector<uint8_t, kStep>>(padded_if_short(packed + i, bytes - i, copy));
+    const U16 wide = widen_bytes(narrow);
+    I8 codes = I8((wide | wide << 4) & 0x0F0F);
+    if (is_e2m1) {
+      const I8 field = codes & 7, magnitude = max(field, max(field + field - 4, I8((field == 7) & 12)));
+      codes = codes > 7 ? -magnitude : magnitude;
+    }
+    write_unaligned(to + 2 * i, codes);
+  }
+}
+
+struct Groups {
+  const Tensor& scales;
+  const std::optional<Tensor>& zero_points;
+  int64_t count, rows;
+  bool tiled, is_packed;
+  std::vector<float> steps = std::vector<float>(count + kLanes), shifts = steps;
+  std::vector<int8_t> codes = std::vector<int8_t>(count + kLanes);
+
+  void read(int64_t row) {
+    if (scales.dtype == DType::kFloat32) {
+      const int64_t band = row / rows;
+      for (int64_t i = 0; i < count; ++i) {
+        steps[i] = scales.broadcast<float>(band, i);
+        shifts[i] = zero_points ? zero_points->broadcast<int32_t>(band, i) : is_packed ? 8 : 0;
+      }
+      return;
+    }
+    const int64_t stride = scales.stride(1), piece = tiled ? 4 : count;
+    int8_t* const to = codes.data();
+    for (int64_t start = 0; start < count; start += piece) {
+      const int8_t* from = tiled ? tiled_quad(scales, row, start / 4) : scales.at<int8_t>(row);
+      if (stride == 1 && !tiled) {
+        std::memcpy(to, from, piece);
+      } else {
+        for (int64_t i = 0; i < piece; ++i) to[start + i] = from[i * stride];
+      }
+    }
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const I32 code = load(to + i);
+      const F32 value = scales.dtype == DType::kE8M0 ? decode_e8m0(code & 0xFF) : E4M3::decode(code);
+      store(steps.data() + i, is_packed ? value * 0.5f : value);
+    }
+  }
+};
+
+// A NaN whose low 16 bits are zero, for store_pairs.
+KERNPROOF_INLINE float plain_nan(float value) { return value == value ? value : __builtin_nanf(""); }
+
+template <class Format, class T>
+void scale_row(const int8_t* codes, T* to, const Groups& groups, int64_t size, float global_scale) {
+  const float *steps = groups.steps.data(), *shifts = groups.shifts.data();
+  for (int64_t group = 0, count = groups.count; group < count; ++group, codes += size, to += size) {
+    const float step = plain_nan(steps[group]), shift = shifts[group];
+    auto value_of = [=](I32 code) KERNPROOF_INLINE_LAMBDA {
+      if constexpr (std::is_same_v<Format, Int8>) return (to_floats(code) - shift) * step * global_scale;
+      return F32(I32(Format::decode(code)) & ~0xFFFF) * step;
+    };
+    int64_t i = 0;
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      for (; i + 2 * kLanes <= size; i += 2 * kLanes) {
+        const I32 pairs = I32(widen_bytes(read_unaligned<Vector<uint8_t, 2 * kLanes>>(codes + i)));
+        store_pairs(to + i, {value_of(I32(U32(pairs) << 24) >> 24), value_of(I32(U32(pairs) << 8) >> 24)});
+      }
+    }
+    for (; i + kLanes <= size; i += kLanes) store(to + i, value_of(load(codes + i)));
+    if (i < size) store(to + i, value_of(load(codes + i, size - i)), size - i);
+  }
+}
+
+void dequant(Tensor codes, Tensor scales, std::optional<Tensor> zero_points, std::optional<Tensor> global_scale,
+             std::optional<std::string_view>, int64_t group_rows, std::string_view layout, DType, Tensor values) {
+  const int64_t height = values.size(0), width = values.size(1), bytes = codes.size(1);
+  if (height == 0 || width == 0) return;
+  const bool is_packed = codes.dtype == DType::kUInt8, in_blocks = scales.dtype != DType::kFloat32;
+  const int64_t block = scales.dtype == DType::kE8M0 ? MxScaler::kBlock : Nvfp4Scaler::kBlock;
+  const int64_t count = in_blocks ? width / block : scales.rank == 2 ? scales.size(1) : 1;
+  const float factor = global_scale ? *global_scale->at<float>() : 1.0f;
+  with_float_type(values.dtype, [&]<class T> {
+    auto scale = scale_row<Int8, T>;
+    if (!is_packed && codes.dtype != DType::kInt8) {
+      with_fp8_format(codes.dtype, [&]<class Format> { scale = scale_row<Format, T>; });
+    }
+    parallel_for(height, width, [&](int64_t begin, int64_t end) {
+      Staging<int8_t> input(bytes, codes.stride(1));
+      Staging<T> output(width, values.stride(1));
+      Groups groups{scales, zero_points, count, group_rows, layout == "tiled", is_packed};
+      std::vector<int8_t> unpacked(is_packed ? width + sizeof(I8) : 0);
+      for (int64_t row = begin; row < end; ++row) {
+        const int8_t* run = input.read(codes.at<int8_t>(row), bytes);
+        if (is_packed) unpack(run, bytes, in_blocks, unpacked.data());
+        groups.read(row);
+        scale(is_packed ? unpacked.data() : run, output.writable(values.at<T>(row)), groups, width / count, factor);
+        output.commit(values.at<T>(row), width);
+      }
+    });
+  });
+}
+
+}  // namespace
+
+KERNPROOF_EXPORT(dequant)
+
+}  // namespace kernproof

@@ -1,0 +1,55 @@
+// Neighbouring elements in the same lane of two vectors, which is how bfloat16 and nibbles lie in memory anyway.
+#pragma once
+
+#include "vec/vec.h"
+
+namespace kernproof {
+
+struct Pairs {
+  F32 first, second;
+};
+
+// Every other lane of a and then of b, from lane `Start`.
+template <int Start>
+KERNPROOF_INLINE F32 every_other(F32 a, F32 b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) KERNPROOF_INLINE_LAMBDA {
+    return __builtin_shufflevector(a, b, (2 * I + Start)...);
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+// Lane i holds the elements 2i and 2i + 1.
+template <class T>
+KERNPROOF_INLINE Pairs load_pairs(const T* from) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const U32 words = read_unaligned<U32>(from);
+    return {F32(words << 16), F32(words & 0xFFFF0000)};
+  } else {
+    const F32 a = load(from), b = load(from + kLanes);
+    return {every_other<0>(a, b), every_other<1>(a, b)};
+  }
+}
+
+// The inverse of load_pairs. A NaN must have zeros in its low 16 bits, as one does that arithmetic made, or that came
+// from a bfloat16: rounding would carry them into the exponent.
+KERNPROOF_INLINE void store_pairs(BFloat16* to, Pairs pairs) {
+  auto rounded = [](F32 value) KERNPROOF_INLINE_LAMBDA { return U32(value) + 0x7FFF + (U32(value) >> 16 & 1); };
+  write_unaligned(to, rounded(pairs.first) >> 16 | (rounded(pairs.second) & 0xFFFF0000));
+}
+
+// Each byte in a 16-bit lane.
+KERNPROOF_INLINE U16 widen_bytes(Vector<uint8_t, 2 * kLanes> bytes) {
+#if defined(KERNPROOF_AVX2)
+  return U16(_mm256_cvtepu8_epi16(__m128i(bytes)));  // gcc 12 converts the halves one by one
+#else
+  return __builtin_convertvector(bytes, U16);
+#endif
+}
+
+// Fetches the `bytes` that lie `ahead` bytes after `from`, which need not exist.
+KERNPROOF_INLINE void prefetch_ahead(const void* from, int64_t ahead, size_t bytes) {
+  for (size_t line = 0; line < bytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead + line));
+  }
+}
+
+}  // namespace kernproof
