@@ -18,6 +18,7 @@ from kernproof._interpreter.libdevice import stand_in
 from kernproof._interpreter.memory import KERNEL_MARK
 
 _ABSENT = object()
+_OPERATORS = "add sub mul truediv floordiv mod and or xor lshift rshift lt le gt ge eq ne"
 _Change = tuple[Any, str, Any, Any]
 
 
@@ -51,12 +52,14 @@ def interpretable(function: Callable[..., Any]) -> Callable[..., Any]:
 def _changes() -> list[_Change]:
     """Triton works out its patches anew for every call of a jitted function. Here they are recorded once."""
     libraries = (libdevice, cuda.libdevice, hip.libdevice)
-    owners = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.block_type, tl.core.tensor_descriptor_base, *libraries)
+    owners = (tl, tl.core, tl.math, tl.constexpr, tl.tensor, tl.dtype, tl.block_type, tl.core.tensor_descriptor_base, *libraries)
     before = [dict(vars(owner)) for owner in owners]
     interpreter._patch_lang(FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
     shortcuts.patch_types()
     tl.range = _loop
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+    for name in _OPERATORS.split():
+        setattr(tl.constexpr, f"__{name}__", _yielding_to_tensors(getattr(tl.constexpr, f"__{name}__")))
     for library in libraries:
         for name, function in inspect.getmembers(library, inspect.isfunction):
             if function.__module__ == library.__name__:
@@ -77,6 +80,11 @@ def _undo(changes: list[_Change]) -> None:
             delattr(owner, name)
         else:
             setattr(owner, name, original)
+
+
+def _yielding_to_tensors(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """`CONSTANT * x` is a tensor to the compiler, but the interpreter would wrap that in a constexpr."""
+    return lambda self, other: NotImplemented if isinstance(other, tl.tensor) else operator(self, other)
 
 
 def _loop(*bounds: Any, step: Any = None, **hints: Any) -> Iterator[Any]:

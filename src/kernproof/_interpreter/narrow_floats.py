@@ -57,6 +57,7 @@ def install() -> None:
         (interpreter.ScanOps, "cumprod"),
     ):
         setattr(owner, name, _folded_on_values(getattr(owner, name)))
+    interpreter.ReduceOps.min_max = _taking_rows_of_nan(interpreter.ReduceOps.min_max)
     builder.cast_impl = builder.create_fp_to_fp = _cast
     builder.get_bf16 = lambda self, value: from_wide(np.array([value], np.float32), tl.bfloat16)
     builder.create_dot = _dot
@@ -69,14 +70,14 @@ def _cast(self: Any, source: Any, to: Any, rounding: Any = None) -> Any:
 
 def _on_values(method: Callable[..., Any]) -> Callable[..., Any]:
     def mended(self: Any, first: Any, *others: Any) -> Any:
-        if not is_narrow(first):
-            return method(self, first, *others)
-        result = method(self, *(to_wide(each) if isinstance(each, TensorHandle) else each for each in (first, *others)))
-        return (
-            TensorHandle(result.data, tl.int1)
-            if result.data.dtype == bool
-            else from_wide(result.data, first.dtype.scalar)
-        )
+        narrow = is_narrow(first)
+        operands = (first, *others)
+        if narrow:
+            operands = tuple(to_wide(each) if isinstance(each, TensorHandle) else each for each in operands)
+        result = method(self, *operands)
+        if result.data.dtype == bool:  # Triton labels a comparison with its operands' type, and broadcasts it as that
+            return TensorHandle(result.data, tl.int1)
+        return from_wide(result.data, first.dtype.scalar) if narrow else result
 
     return mended
 
@@ -87,6 +88,19 @@ def _folded_on_values(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(self, block)
         result = method(self, tl.tensor(to_wide(block.handle), block.type.with_element_ty(tl.float32)))
         return [each.to(block.dtype) for each in result] if isinstance(result, list) else result.to(block.dtype)
+
+    return mended
+
+
+def _taking_rows_of_nan(method: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy warns of the maximum of nothing but NaN, and raises for its index. A GPU gives NaN and some index."""
+    extremes: dict[Any, Any] = {np.nanmax: np.fmax.reduce, np.nanmin: np.fmin.reduce}
+
+    def mended(self: Any, block: Any, val_reduce_op: Any, idx_reduce_op: Any = None) -> Any:
+        def index(data: np.ndarray, axis: int | None, keepdims: bool) -> np.ndarray:
+            return idx_reduce_op(np.where((data != data).all(axis, keepdims=True), 0, data), axis, keepdims=keepdims)
+
+        return method(self, block, extremes.get(val_reduce_op, val_reduce_op), idx_reduce_op and index)
 
     return mended
 
