@@ -93,6 +93,10 @@ class Spec:
         """Bring results that are right in another shape or dtype into the schema's."""
         return results
 
+    def may_refuse(self, recipe: Recipe) -> bool:
+        """Whether raising is a right answer to this case, for a kernel that does not declare `shows_nonfinite`."""
+        return False
+
     def rows_are_independent(self, recipe: Recipe) -> bool:
         return bool(self.batched)
 

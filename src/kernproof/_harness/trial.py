@@ -28,6 +28,9 @@ def attempt(spec: Spec, kernel: Kernel, recipe: Recipe, weights: Checkpoint | No
     try:
         Trial(spec, kernel, recipe, weights).run()
     except Failed as failure:
+        must_answer = "shows_nonfinite" in kernel.declaration.properties or not spec.may_refuse(recipe)
+        if failure.finding.kind == "raised" and not must_answer:
+            return None
         failure.finding.filled = watch.filled
         return failure.finding
     return None
