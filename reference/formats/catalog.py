@@ -42,6 +42,10 @@ class FloatFormat:
         return 1 << (self.exponent_bits + self.mantissa_bits)
 
     @property
+    def has_negative_zero(self) -> bool:
+        return self.nan_code != self.sign_bit
+
+    @property
     def min_exponent(self) -> int:
         """Of the smallest normal number."""
         return self.has_zero - self.bias

@@ -22,6 +22,5 @@ def encode(values: torch.Tensor, to: Format) -> torch.Tensor:
     significand = (rounded.abs() / power * 2**to.mantissa_bits).long()
     # A normal significand's leading one carries into the exponent field.
     codes = ((exponent + to.bias - 1) << to.mantissa_bits) + significand
-    has_negative_zero = to.nan_code != to.sign_bit
-    codes += to.sign_bit * (rounded.signbit() if has_negative_zero else rounded < 0)
+    codes += to.sign_bit * rounded.signbit()
     return codes.masked_fill(is_nan, to.nan_code or 0).to(torch.uint8).view(to.dtype)

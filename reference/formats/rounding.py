@@ -16,7 +16,8 @@ def round_to(values: torch.Tensor, to: Format) -> torch.Tensor:
     if not isinstance(to, FloatFormat):
         return clamped.round()
     spacing = binade(clamped, to) * 2.0**-to.mantissa_bits
-    return (clamped / spacing).round() * spacing
+    rounded = (clamped / spacing).round() * spacing
+    return rounded if to.has_negative_zero else rounded + 0.0
 
 
 def binade(values: torch.Tensor, of: FloatFormat) -> torch.Tensor:

@@ -20,7 +20,7 @@ _MAX_EXPERIMENT_WORK = 2**17
 
 def likely_causes(examiner: Examiner, narrower: Narrower, recipe: Recipe, finding: Finding) -> list[str]:
     causes = list(_from_the_recipe(narrower, recipe))
-    if not finding.what.startswith(("hung", "allocated")) and finding.kind != "result":
+    if not finding.is_slow_to_repeat and finding.kind != "result":
         causes = [*_from_fillers(examiner, recipe, finding), *causes, *_from_sizes(examiner, narrower, recipe, finding)]
     return causes
 

@@ -26,6 +26,10 @@ class Finding:
     filled: dict[str, bool] = field(default_factory=dict)
     """As in the interpreter's `Watch`."""
 
+    @property
+    def is_slow_to_repeat(self) -> bool:
+        return self.what.startswith(("hung", "allocated"))
+
 
 class Failed(Exception):
     def __init__(self, kind: str, what: str, *causes: str) -> None:

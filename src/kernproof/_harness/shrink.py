@@ -12,7 +12,8 @@ from kernproof._harness.finding import Finding
 from kernproof._harness.recipe import Recipe
 from kernproof._harness.support import Narrower
 
-_SECONDS = 6.0
+_SECONDS = 60.0
+_SECONDS_WHEN_HANGING = 8.0
 _SEEDS = 3
 
 
@@ -23,7 +24,7 @@ class Shrinker:
         self.narrower, self.spec, self._attempt = narrower, narrower.spec, attempt
         self.recipe, self.finding = recipe, finding
         self._tried = {recipe}
-        self._deadline = time.monotonic() + _SECONDS
+        self._deadline = time.monotonic() + (_SECONDS_WHEN_HANGING if finding.is_slow_to_repeat else _SECONDS)
 
     def run(self) -> tuple[Recipe, Finding]:
         before = None

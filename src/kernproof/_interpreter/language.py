@@ -52,7 +52,17 @@ def interpretable(function: Callable[..., Any]) -> Callable[..., Any]:
 def _changes() -> list[_Change]:
     """Triton works out its patches anew for every call of a jitted function. Here they are recorded once."""
     libraries = (libdevice, cuda.libdevice, hip.libdevice)
-    owners = (tl, tl.core, tl.math, tl.constexpr, tl.tensor, tl.dtype, tl.block_type, tl.core.tensor_descriptor_base, *libraries)
+    owners = (
+        tl,
+        tl.core,
+        tl.math,
+        tl.constexpr,
+        tl.tensor,
+        tl.dtype,
+        tl.block_type,
+        tl.core.tensor_descriptor_base,
+        *libraries,
+    )
     before = [dict(vars(owner)) for owner in owners]
     interpreter._patch_lang(FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
     shortcuts.patch_types()

@@ -1,0 +1,54 @@
+import json
+import sys
+from pathlib import Path
+from textwrap import dedent
+from types import SimpleNamespace
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+PRELUDE = """
+import torch
+
+def right(x):
+    scales = (x.float().abs().amax(1, keepdim=True) / 127).clamp(min=2.0**-126)
+    return (x.float() / scales).round().to(torch.int8), scales
+"""
+
+
+@pytest.fixture
+def kernproof(capfd, monkeypatch, tmp_path):
+    """Runs the command in a temporary folder. It stays in this process, which saves importing torch each time."""
+    from kernproof._cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        stored = tmp_path / "last.json"
+        stored.unlink(missing_ok=True)
+        wants_json = arguments[0] in ("check", "bench", "replay") and "--json" not in arguments
+        monkeypatch.setattr(sys, "argv", ["kernproof", *map(str, arguments), *(["--json", str(stored)] * wants_json)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        out, err = capfd.readouterr()
+        rows = json.loads(stored.read_text())["results"] if stored.exists() else []
+        return SimpleNamespace(code=exit.value.code, out=out, err=err, rows=rows)
+
+    return run
+
+
+@pytest.fixture
+def candidate(tmp_path):
+    """Writes a file that defines `f`, and may use `right`, a right quant_int8. Returns the flags that name it."""
+
+    def write(source, op="quant_int8"):
+        (tmp_path / "mine.py").write_text(PRELUDE + dedent(source))
+        return "--op", op, "--impl", "mine.py:f"
+
+    return write
+
+
+@pytest.fixture
+def examples():
+    return ROOT / "examples"

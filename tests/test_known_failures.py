@@ -1,0 +1,69 @@
+import pytest
+
+from kernproof import UsageError
+from kernproof._harness.known import read_known
+from kernproof._harness.spec import parse_line
+
+WRONG_IN_F16 = "def f(x): return right(x * 2 if x.dtype == torch.float16 else x)"
+ENTRY = '[[known]]\nop = "quant_int8"\nreason = "ticket 7"\n'
+
+
+def check(kernproof, flags, tmp_path, text):
+    (tmp_path / "known.toml").write_text(text)
+    return kernproof("check", *flags, "--profile", "quick", "--known", "known.toml")
+
+
+def test_a_known_failure_passes_the_run_but_hides_no_other(kernproof, candidate, tmp_path):
+    flags = candidate(WRONG_IN_F16)
+
+    covered = check(kernproof, flags, tmp_path, ENTRY + 'when = { dtype = "f16" }')
+    partly = check(kernproof, flags, tmp_path, ENTRY + 'when = { dtype = "f16", K = "< 100" }')
+    others = check(kernproof, flags, tmp_path, ENTRY + 'backend = "triton"')
+
+    assert (covered.code, covered.rows[0]["status"], covered.rows[0]["known"]) == (0, "known", ["ticket 7"])
+    assert (partly.code, others.code) == (1, 1)
+    assert ",K=100," in partly.rows[0]["failure"]["case"]
+
+
+def test_an_entry_whose_cases_pass_is_stale(kernproof, candidate, tmp_path):
+    checked = check(kernproof, candidate("f = right"), tmp_path, ENTRY)
+
+    assert (checked.code, checked.rows[0]["stale"]) == (0, ["known.toml, entry 1"])
+    assert "stale known failure" in checked.out
+
+
+def test_a_file_as_windows_saves_it(tmp_path):
+    text = (
+        "format = 1\n\n" + ENTRY + 'when = { dtype = ["F16", "bf16"], x.layout = "Sliced", K = "not multiple of 8" }\n'
+    )
+    (tmp_path / "known.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+
+    (entry,) = read_known(tmp_path / "known.toml")
+
+    assert entry.covers(parse_line("quant_int8:K=9,dtype=f16,x.layout=sliced"))
+    assert not entry.covers(parse_line("quant_int8:K=8,dtype=f16,x.layout=sliced"))
+    assert not entry.covers(parse_line("quant_int8:K=9,dtype=f16"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (ENTRY + "when = {", "known.toml: .*(line 4|end of document)"),
+        (ENTRY + ENTRY.replace("int8", "int9"), "entry 2: unknown op 'quant_int9'"),
+        (ENTRY + "why = 1", "entry 1: unknown key 'why'"),
+        (ENTRY + "when = { N = 1 }", "entry 1: unknown field of quant_int8 'N'"),
+        (ENTRY + 'when = { dtype = "f8" }', "entry 1: dtype must be one of f32, f16, bf16"),
+        (ENTRY + "when = 3", "entry 1: when must be a table"),
+        ('[[known]]\nop = "quant_int8"', "entry 1: it needs reason"),
+        ("[known]", r"expected only \[\[known\]\] tables"),
+        ("format = 2", "it has format 2"),
+        ("a = " + "[" * 5000, "nested too deeply"),
+        ("#" * (2**20 + 1), "larger than the limit"),
+    ],
+    ids=range(11),
+)
+def test_a_malformed_file_is_named_with_the_place(tmp_path, text, message):
+    (tmp_path / "known.toml").write_text(text)
+
+    with pytest.raises(UsageError, match=message):
+        read_known(tmp_path / "known.toml")

@@ -1,0 +1,67 @@
+"""Replay lines are stored by users, so they must keep meaning the same case."""
+
+import hashlib
+
+import pytest
+import torch
+from hypothesis import given, settings, strategies
+
+from kernproof import UsageError
+from kernproof._harness import PATTERNS, Draw, generate
+from kernproof._harness.contracts import as_bits
+from kernproof._harness.layouts import LAYOUTS
+from kernproof._harness.placement import Placed
+from kernproof._harness.spec import parse_line, spec_of
+
+
+def test_every_recipe_survives_its_line(kernproof_op):
+    spec = spec_of(kernproof_op)
+    recipes = [spec.settle(recipe) for recipe in generate.drawn(spec, 20, seed=0)]
+    recipes += [spec.settle(recipe) for recipe, _ in generate.swept(spec, 100, seed=0)]
+    affordable = [recipe for recipe in recipes if spec.work(recipe) < 2**31]
+
+    assert len(affordable) > 60
+    assert [parse_line(spec.line(recipe)) for recipe in affordable] == affordable
+
+
+def test_a_seed_draws_the_same_recipes():
+    spec = spec_of("quant_int8")
+
+    assert generate.drawn(spec, 30, seed=1) == generate.drawn(spec, 30, seed=1) != generate.drawn(spec, 30, seed=2)
+
+
+def test_released_lines_build_the_same_bits():
+    digest = hashlib.sha256()
+    for values in (*PATTERNS[:-1], "ties", "near_ties"):
+        for dtype in ("f32", "f16", "bf16"):
+            recipe = parse_line(f"quant_fp8:M=3,K=37,dtype={dtype},values={values},scale=row,seed=5")
+            for tensor in spec_of("quant_fp8").build(recipe, Draw(recipe.seed)).values():
+                digest.update(as_bits(tensor).numpy().tobytes())
+
+    assert digest.hexdigest()[:16] == "6353971d70f0c033"
+
+
+@settings(max_examples=200, derandomize=True, database=None, deadline=None)
+@given(
+    strategies.lists(
+        strategies.sampled_from(["M", "K", "dtype", "seed", "tensor", "=", ",", "7", "-", "%", "f16", "²", " ", ":"])
+    )
+)
+def test_a_line_parses_or_is_refused_clearly(words):
+    try:
+        recipe = parse_line("quant_int8:" + "".join(words))
+    except UsageError:
+        return
+    assert parse_line(spec_of("quant_int8").line(recipe)) == recipe
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_holds_its_values_and_notices_a_write_before_them(layout):
+    values = Draw(0).normal((3, 1, 2, 5))
+    placed = Placed("x", values, layout, salt=1, device=torch.device("cpu"))
+
+    placed.fill(values, 0xFF)
+    assert torch.equal(placed.tensor, values)
+    assert placed.stray_write() is None
+    placed.tensor.as_strided((1,), (1,), placed.tensor.storage_offset() - 1).zero_()
+    assert placed.stray_write() == "wrote 4 byte(s) before the start of x, from 4 bytes before it"
