@@ -1,6 +1,7 @@
 """Tensors and small models that are the same in every process."""
 
 import zlib
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ def uniform(*shape: int, seed: object = 0) -> torch.Tensor:
     return whole_numbers(*shape, seed=seed, limit=2**20) / 2**20
 
 
+@cache
 def smollm2_folder() -> Path:
     try:
         return Checkpoint(SMOLLM2).folder

@@ -81,7 +81,9 @@ def check_impl(kernproof, folder, op, name, *more):
 def test_every_call_of_the_model_is_checked(scheme, calls, kernproof, folder):
     code, rows, shown = kernproof("check", "--model", folder, "--quantize", scheme, "--backend", "reference")
     assert code == 0
-    assert {row["op"]: row["cases"] for row in rows} == {"load_shard": 44, "kv_write": 9, "paged_attention": 9, **calls}
+    always = {"load_shard": 44, "kv_write": 9, "paged_attention": 9}
+    always |= dict.fromkeys(["token_logprobs", "min_p", "top_k_top_p", "sample"], 3)
+    assert {row["op"]: row["cases"] for row in rows} == always | calls
     assert "the reference's at 39 of 39 positions, with logits up to 0 off" in shown
 
 

@@ -19,6 +19,7 @@ VARIANTS = {
     "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
     "llama3 rope": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
     "sliding window": {"family": "Mistral", "sliding_window": 5},
+    "no sliding window": {"family": "Mistral", "sliding_window": None},
 }
 
 

@@ -106,6 +106,7 @@ FAULTS = {
     "config is a list": ([rewritten("config.json", lambda _: b"[]")], "must hold a JSON object"),
     "setting given twice": ([rewritten("config.json", lambda old: b'{"vocab_size": 1,' + old[1:])], "given twice"),
     "size as text": ([config_says(hidden_size="64")], r"config\.json: hidden_size must be an integer"),
+    "token as text": ([config_says(eos_token_id="2")], "eos_token_id must be an integer"),
     "flag as text": ([config_says(tie_word_embeddings="false")], "must be true or false"),
     "sizes past memory": ([config_says(vocab_size=2**24, hidden_size=2**24)], r"config\.json"),
     "unknown rope": ([config_says(rope_scaling={"rope_type": "yarn"})], "'yarn' is not supported"),

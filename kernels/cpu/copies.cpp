@@ -15,6 +15,7 @@ void move_run(const char* from, int64_t from_step, char* to, int64_t to_step, in
     std::memcpy(to, from, count * sizeof(Bits));
     return;
   }
+#pragma GCC unroll 8
   for (int64_t i = 0; i < count; ++i) {
     write_unaligned(to + i * to_step * sizeof(Bits), read_unaligned<Bits>(from + i * from_step * sizeof(Bits)));
   }
@@ -68,8 +69,21 @@ struct Window {
   bool is_dense(int64_t columns) const { return column_step == 1 && row_step == columns; }
 };
 
-// A transposed source is read in tiles of this side, so that each of its cache lines is fetched once.
-constexpr int64_t kTile = 64;
+// A transposed source goes through a tile, so that both sides are visited along their cache lines.
+void copy_transposed(const Window& from, const Window& to, int64_t rows, int64_t columns, CopyRun run, CopyRun move) {
+  constexpr int64_t kTile = 64;
+  const int64_t across = ceil_div(columns, kTile), line = kTile * to.itemsize;
+  parallel_for(ceil_div(rows, kTile) * across, kTile * kTile, [&](int64_t begin, int64_t end) {
+    alignas(64) char tile[kTile * kTile * sizeof(float)];
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t top = index / across * kTile, left = index % across * kTile;
+      const int64_t height = std::min(kTile, rows - top), width = std::min(kTile, columns - left);
+      for (int64_t i = 0; i < width; ++i) run(from.at(top, left + i), from.row_step, tile + i * line, 1, height);
+      for (int64_t i = 0; i < height; ++i)
+        move(tile + i * to.itemsize, kTile, to.at(top + i, left), to.column_step, width);
+    }
+  });
+}
 
 void load_shard(Tensor param, Tensor weight, int64_t dim, int64_t start, int64_t offset,
                 std::optional<int64_t> length) {
@@ -89,17 +103,13 @@ void load_shard(Tensor param, Tensor weight, int64_t dim, int64_t start, int64_t
 
   if (rows == 1 || (from.is_dense(columns) && to.is_dense(columns))) {
     parallel_for(rows * columns, 1, [&](int64_t begin, int64_t end) { copy(0, begin, end - begin); });
-    return;
+  } else if (from.row_step < from.column_step) {
+    copy_transposed(from, to, rows, columns, run, copy_run_for(param, param));
+  } else {
+    parallel_for(rows, columns, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) copy(row, 0, columns);
+    });
   }
-  const int64_t width = from.row_step < from.column_step ? kTile : columns;
-  parallel_for(rows, columns, [&](int64_t begin, int64_t end) {
-    for (int64_t top = begin; top < end; top += kTile) {
-      for (int64_t left = 0; left < columns; left += width) {
-        for (int64_t row = top; row < std::min(top + kTile, end); ++row)
-          copy(row, left, std::min(width, columns - left));
-      }
-    }
-  });
 }
 
 void scatter_embeddings(Tensor inputs_embeds, Tensor embeddings, Tensor mask) {

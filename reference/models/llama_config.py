@@ -1,6 +1,6 @@
 """The settings of config.json that a Llama depends on."""
 
-import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 _MAX_LAYERS = 4096
 _MAX_HEAD_SIZE = 4096
 _MAX_SIZE = 2**24
+_MISTRAL_WINDOW = 4096
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class LlamaConfig:
 
         def number(name: str, default: float) -> float:
             value = given.get(name, default)
-            if type(value) not in (int, float) or not 0 < value < math.inf:
+            if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
                 raise ValueError(f"{name} must be a positive number, got {value!r}")
             return value
 
@@ -57,6 +58,12 @@ class LlamaConfig:
             return value
 
         hidden, heads, eos = size("hidden_size"), size("num_attention_heads"), given.get("eos_token_id", [])
+        eos = eos if isinstance(eos, list) else [eos]
+        if any(type(token) is not int for token in eos):
+            raise ValueError(f"eos_token_id must be an integer or a list of them, got {given['eos_token_id']!r}")
+        # As in transformers, only Mistral has a window, and it has one unless its config says null.
+        is_mistral = "MistralForCausalLM" in (config.get("architectures") or ())
+        has_window = is_mistral and config.get("sliding_window", _MISTRAL_WINDOW) is not None
         return cls(
             vocab_size=size("vocab_size"),
             hidden_size=hidden,
@@ -68,9 +75,9 @@ class LlamaConfig:
             rms_norm_eps=number("rms_norm_eps", 1e-6),
             rope_theta=number("rope_theta", 10000.0),
             rope_scaling=rope,
-            sliding_window=size("sliding_window") if "sliding_window" in given else None,
+            sliding_window=size("sliding_window", _MISTRAL_WINDOW) if has_window else None,
             attention_bias=flag("attention_bias"),
             mlp_bias=flag("mlp_bias"),
             tie_word_embeddings=flag("tie_word_embeddings"),
-            eos_token_ids=tuple(eos) if isinstance(eos, list) else (eos,),
+            eos_token_ids=tuple(eos),
         )

@@ -61,7 +61,7 @@ class Model:
             try:
                 model = self.load(dtype, watcher)
                 tokens = script.tokens_of(self.prompt, self.folder, model.config.vocab_size)
-                self._baselines[dtype] = tokens, script.run(model, tokens, watcher.begin), watcher.called
+                self._baselines[dtype] = tokens, script.run(model, tokens, watcher), watcher.called
             except ValueError as error:
                 raise UsageError(str(error)) from None
         return self._baselines[dtype]
@@ -87,7 +87,7 @@ def check_model(
 
     probe = Probe(examiner, running, report)
     try:
-        outcome = script.compare(script.run(model.load(dtype, probe), tokens, probe.begin, baseline), baseline)
+        outcome = script.compare(script.run(model.load(dtype, probe), tokens, probe, baseline), baseline)
     except (ArgumentError, CheckpointError) as error:
         if probe.first_failure is None:
             raise UsageError(f"the model cannot run on {examiner.subject.name}: {error}") from None
@@ -103,7 +103,7 @@ def check_model(
         row.notes += [ran_as, outcome]
         if row.failure:
             row.notes += [f"the first call to go wrong is {probe.first_failure}"]
-            row.notes += [f"{probe.wrong_calls(row.op)} of {row.cases} calls are wrong"]
+            row.notes += [f"{probe.wrong_calls[row.op]} of {row.cases} calls are wrong"]
             row.failure.replay = model.command(row.op, examiner.subject.flags, profile)
     return list(rows.values())
 

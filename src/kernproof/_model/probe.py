@@ -1,5 +1,6 @@
 """An `ops` object that has the subject's kernels answer a model's calls, and keeps their verdicts."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
@@ -33,7 +34,7 @@ class Probe:
         self.first_failure: str | None = None
         self.called: set[str] = set()
         self._crashed: set[str] = set()
-        self._wrong_calls: dict[str, int] = {}
+        self.wrong_calls: Counter[str] = Counter()
         self.begin("loading")
 
     def begin(self, step: str) -> None:
@@ -42,9 +43,6 @@ class Probe:
 
     def for_layer(self, layer: str) -> SimpleNamespace:
         return SimpleNamespace(**{name: partial(self._call, op, layer) for name, op in all_ops().items()})
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.for_layer("the model"), name)
 
     def _call(self, op: Op, layer: str, /, *positional: Any, **options: Any) -> Any:
         self.called.add(op.name)
@@ -85,7 +83,7 @@ class Probe:
         return None if got is None else unpack(got)
 
     def _record(self, row: CheckRow, finding: Finding, where: str, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._wrong_calls[row.op] = self._wrong_calls.get(row.op, 0) + 1
+        self.wrong_calls[row.op] += 1
         self.first_failure = self.first_failure or f"{row.op} in {where}"
         if finding.kind in ("crash", "memory"):
             self.examiner.worker.stop()  # a stray write may have hit more than the guard band
@@ -97,9 +95,6 @@ class Probe:
             row.failure = Failure(
                 finding.what, f"{where}: {shapes}", "", finding.causes, {}, finding.shape, finding.error_map
             )
-
-    def wrong_calls(self, op: str) -> int:
-        return self._wrong_calls.get(op, 0)
 
 
 def _count(reasons: dict[str, int], reason: str) -> Any:

@@ -1,12 +1,13 @@
 """What the model is made to do: a prefill of two sequences, then decode steps, the same for every subject."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from kernproof._errors import UsageError
+from kernproof._model.probe import Probe
 from kernproof.reference.models.running import Decoder
 
 PROMPT = "A kernel that rounds wrongly can pass every test and still spoil a model. To find such a fault, one should"
@@ -37,21 +38,30 @@ def tokens_of(prompt: str | None, folder: Path, vocabulary: int) -> list[int]:
 
 
 def run(
-    model: Any, prompt: Sequence[int], begin: Callable[[str], None], follow: Sequence[torch.Tensor] | None = None
+    model: Any, prompt: Sequence[int], probe: Probe, follow: Sequence[torch.Tensor] | None = None
 ) -> list[torch.Tensor]:
     """Each step's logits. The next tokens are the best of `follow`, an earlier run, so that two runs stay comparable.
 
     The second sequence is the first half of the prompt: with one alone, no kernel could mix up a batch.
     """
-    prompts = [list(prompt), list(prompt[: (len(prompt) + 1) // 2])]
-    decoder = Decoder(model, [len(each) + DECODE_STEPS for each in prompts])
-    begin("prefill")
-    logits = [decoder.feed(prompts)]
-    for step in range(DECODE_STEPS):
-        last = (follow or logits)[step][[len(prompt) - 1, -1] if step == 0 else [0, 1]]
-        begin(f"decode step {step + 1}")
-        logits.append(decoder.feed(last.argmax(-1, keepdim=True).tolist()))
+    tokens = [list(prompt), list(prompt[: (len(prompt) + 1) // 2])]
+    decoder = Decoder(model, [len(each) + DECODE_STEPS for each in tokens])
+    logits: list[torch.Tensor] = []
+    for step in range(DECODE_STEPS + 1):
+        probe.begin(f"decode step {step}" if step else "prefill")
+        logits.append(decoder.feed(tokens))
+        last = [len(tokens[0]) - 1, -1]
+        _sample(probe.for_layer("the sampler"), logits[step][last], step)
+        tokens = (follow or logits)[step][last].argmax(-1, keepdim=True).tolist()
     return logits
+
+
+def _sample(ops: Any, logits: torch.Tensor, step: int) -> None:
+    """What a server would do with two requests' logits. The tokens are only checked, not used."""
+    ops.token_logprobs(logits, logits.argmax(-1), min(5, logits.shape[1]))
+    ops.min_p(logits, torch.tensor([0.01, 0.0]))
+    ops.top_k_top_p(logits, torch.tensor([50, 0]), torch.tensor([0.9, 0.95]))
+    ops.sample(logits, torch.tensor([0.0, 0.8]), torch.tensor([1, 2]), torch.tensor([step, step]))
 
 
 def compare(logits: Sequence[torch.Tensor], baseline: Sequence[torch.Tensor]) -> str:
