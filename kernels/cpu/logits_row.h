@@ -33,7 +33,6 @@ KERNPROOF_INLINE float read_logit(const T* at) {
 template <class T, class Body>
 KERNPROOF_INLINE void for_each_vector(const T* row, int64_t begin, int64_t end, float padding, Body&& body) {
   int64_t i = begin;
-#pragma GCC unroll 2
   for (; i + kLanes <= end; i += kLanes) body(load(row + i), i);
   if (i < end) body(lane_numbers() < int32_t(end - i) ? load(row + i, end - i) : splat(padding), i);
 }
@@ -51,14 +50,17 @@ class Summary {
     float best = -kInfinity;
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       F32 highest = splat(-kInfinity);
-      const auto take = [&](F32 x, int64_t) KERNPROOF_INLINE_LAMBDA {
-        highest = max(x, highest);
-        has_nan |= x != x;
-      };
       if (begin(chunk) + kChunk <= width) {
-        for_each_vector(row + begin(chunk), 0, kChunk, 0, take);
+        for (const T* at = row + begin(chunk); at < row + begin(chunk + 1); at += 4 * kLanes) {
+          const F32 a = load(at), b = load(at + kLanes), c = load(at + 2 * kLanes), d = load(at + 3 * kLanes);
+          highest = max(max(max(a, b), max(c, d)), highest);
+          has_nan |= ((a != a) | (b != b)) | ((c != c) | (d != d));
+        }
       } else {
-        for_each_vector(row, begin(chunk), width, -kInfinity, take);
+        for_each_vector(row, begin(chunk), width, -kInfinity, [&](F32 x, int64_t) KERNPROOF_INLINE_LAMBDA {
+          highest = max(x, highest);
+          has_nan |= x != x;
+        });
       }
       best = max(maxima[chunk] = reduce_max(highest), best);
     }
@@ -74,18 +76,30 @@ class Summary {
   float top = 0;
 };
 
-// The sum of weight(x) over a run. Each chunk is added in float32 and the chunks in float64, so no term goes through
-// more than 34 float32 additions.
-template <class T, class Weight>
-KERNPROOF_INLINE double sum_over(const T* run, int64_t count, Weight&& weight) {
-  double total = 0;
-  for (int64_t begin = 0; begin < count; begin += kChunk) {
-    F32 sum{};
-    for_each_vector(run, begin, std::min(begin + kChunk, count), -kInfinity,
-                    [&](F32 x, int64_t) KERNPROOF_INLINE_LAMBDA { sum += weight(x); });
-    total += reduce_add(sum);
+// The sum of exp(exponent(x)) over at most a chunk, in at most 17 float32 additions per term.
+template <class T, class Exponent>
+KERNPROOF_INLINE float chunk_mass(const T* run, int64_t count, Exponent&& exponent) {
+  F32 sum{};
+  int64_t i = 0;
+#pragma GCC unroll 1
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    F32 x[4];
+    for (int j = 0; j < 4; ++j) x[j] = exponent(load(run + i + j * kLanes));
+    exp_without_overflow(x);
+    sum += (x[0] + x[1]) + (x[2] + x[3]);
   }
-  return total;
+  for_each_vector(run, i, count, -kInfinity,
+                  [&](F32 x, int64_t) KERNPROOF_INLINE_LAMBDA { sum += exp_without_overflow(exponent(x)); });
+  return reduce_add(sum);
+}
+
+// The same over any run. Chunks are added in float64.
+template <class T, class Exponent>
+KERNPROOF_INLINE double mass(const T* run, int64_t count, Exponent&& exponent) {
+  double total = 0;
+  int64_t begin = 0;
+  for (; begin + kChunk <= count; begin += kChunk) total += chunk_mass(run + begin, kChunk, exponent);
+  return total + chunk_mass(run + begin, count - begin, exponent);
 }
 
 // Where a selection ends: all values above `value` are in it, and the first `ties` of those equal to it.
@@ -105,18 +119,16 @@ void drop_outside(T* row, const Summary& summary, Cut cut) {
       std::fill(row + begin, row + end, dropped);
       continue;
     }
+    I32 tied{};
     for_each_vector(row, begin, end, kNan, [&](F32 x, int64_t i) KERNPROOF_INLINE_LAMBDA {
       const F32 kept = x >= cut.value ? x : splat(-kInfinity);
       i + kLanes <= end ? store(row + i, kept) : store(row + i, kept, end - i);
-      if (cut.ties == Cut::kAll) return;
-      for (uint32_t tied = lane_bits(x == cut.value); tied; tied &= tied - 1) {
-        if (cut.ties > 0) {
-          --cut.ties;
-        } else {
-          row[i + std::countr_zero(tied)] = dropped;
-        }
-      }
+      tied -= x == cut.value;
     });
+    // The chunk's last ties go, if it has more than are left.
+    cut.ties -= reduce_add(tied);
+    for (int64_t i = end - 1; cut.ties < 0; --i)
+      if (read_logit(row + i) == cut.value) row[i] = dropped, ++cut.ties;
   }
 }
 

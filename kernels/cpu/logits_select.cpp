@@ -90,9 +90,9 @@ void token_logprobs(Tensor logits, Tensor token_ids, int64_t num_top, Tensor log
         const float top = has_softmax ? summary.top : kNan, own = read_logit(row + token_ids.index(b));
 
         I32 at_least_own{};
-        const double log_sum = std::log(sum_over(row, width, [&](F32 x) KERNPROOF_INLINE_LAMBDA {
+        const double log_sum = std::log(mass(row, width, [&](F32 x) KERNPROOF_INLINE_LAMBDA {
           at_least_own -= x >= own;
-          return exp_without_overflow(x - top);
+          return x - top;
         }));
         const int64_t padding = own == -kInfinity ? -width & (kLanes - 1) : 0;
         *rank.at<int64_t>(b) = reduce_add(U32(at_least_own)) - padding;

@@ -29,12 +29,12 @@ int64_t first_best(const T* row, const Summary& summary) {
 // `ends` is scratch for the cumulative mass at the end of each chunk.
 template <class T>
 int64_t draw(const T* row, const Summary& summary, float temperature, double u, double* ends) {
-  const auto weight = [top = summary.top, temperature](F32 x)
-                          KERNPROOF_INLINE_LAMBDA { return exp_without_overflow((x - top) / temperature); };
+  const auto exponent = [top = summary.top, temperature](F32 x)
+                            KERNPROOF_INLINE_LAMBDA { return (x - top) / temperature; };
   double total = 0;
   for (int64_t chunk = 0; chunk < summary.chunks; ++chunk) {
     if (summary.maxima[chunk] > -kInfinity)
-      total += sum_over(row + summary.begin(chunk), summary.end(chunk) - summary.begin(chunk), weight);
+      total += chunk_mass(row + summary.begin(chunk), summary.end(chunk) - summary.begin(chunk), exponent);
     ends[chunk] = total;
   }
   const double target = std::min(u * total, std::nextafter(total, 0.0));
@@ -44,7 +44,7 @@ int64_t draw(const T* row, const Summary& summary, float temperature, double u, 
   double start = chunk ? ends[chunk - 1] : 0;
   int64_t token = -1;
   for_each_vector(row, summary.begin(chunk), summary.end(chunk), -kInfinity, [&](F32 x, int64_t i) {
-    const F32 weights = weight(x);
+    const F32 weights = exp_without_overflow(exponent(x));
     for (int lane = 0; lane < kLanes; start += weights[lane++])
       if (weights[lane] > 0 && start <= target) token = i + lane;
   });
