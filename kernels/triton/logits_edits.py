@@ -18,7 +18,7 @@ def _tiles(rows: int, columns: int, elements: int = 4096) -> tuple[tuple[int], d
 
 
 @triton.jit
-def _place(columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def _place(columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """This program's rows [ROWS] and columns [1, COLUMNS]."""
     program, across = tl.program_id(0).to(tl.int64), tl.cdiv(columns, COLUMNS)
     return program // across * ROWS + tl.arange(0, ROWS), program % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -28,12 +28,12 @@ def _place(columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor
 def _apply_token_bitmask(
     logits: tl.tensor,
     bitmask: tl.tensor,
-    batch: int,
-    width: int,
-    row_stride: int,
-    stride: int,
-    bitmask_row: int,
-    bitmask_column: int,
+    batch: tl.tensor,
+    width: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    bitmask_row: tl.tensor,
+    bitmask_column: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -55,19 +55,19 @@ def _ban_bad_words(
     output_ids: tl.tensor,
     lengths: tl.tensor,
     words: tl.tensor,
-    batch: int,
-    word_count: int,
-    longest: int,
-    width: int,
-    capacity: int,
-    row_stride: int,
-    stride: int,
-    output_row: int,
-    output_column: int,
-    length_stride: int,
-    words_row: int,
-    words_word: int,
-    words_place: int,
+    batch: tl.tensor,
+    word_count: tl.tensor,
+    longest: tl.tensor,
+    width: tl.tensor,
+    capacity: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    output_row: tl.tensor,
+    output_column: tl.tensor,
+    length_stride: tl.tensor,
+    words_row: tl.tensor,
+    words_word: tl.tensor,
+    words_place: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -107,14 +107,14 @@ def _apply_penalties(
     repetition: tl.tensor,
     keys: tl.tensor,
     firsts: tl.tensor,
-    batch: int,
-    count: int,
-    width: int,
-    row_stride: int,
-    stride: int,
-    presence_stride: int,
-    frequency_stride: int,
-    repetition_stride: int,
+    batch: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    presence_stride: tl.tensor,
+    frequency_stride: tl.tensor,
+    repetition_stride: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:

@@ -26,7 +26,9 @@ def launch_on_rows(
 
 
 @triton.jit
-def read(rows: tl.tensor, live: tl.tensor, start: int, width: int, stride: int, COLUMNS: tl.constexpr) -> tl.tensor:
+def read(
+    rows: tl.tensor, live: tl.tensor, start: tl.tensor, width: tl.tensor, stride: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
     """The float32 tile at column `start` of these rows, with -inf outside them, and its token ids."""
     token = start + tl.arange(0, COLUMNS)[None, :]
     pointers = rows[:, None] + token.to(tl.int64) * stride
@@ -34,13 +36,13 @@ def read(rows: tl.tensor, live: tl.tensor, start: int, width: int, stride: int, 
 
 
 @triton.jit
-def drop(rows: tl.tensor, token: tl.tensor, stride: int, dropped: tl.tensor) -> None:
+def drop(rows: tl.tensor, token: tl.tensor, stride: tl.tensor, dropped: tl.tensor) -> None:
     tl.store(rows[:, None] + token.to(tl.int64) * stride, -INF, mask=dropped)
 
 
 @triton.jit
 def row_maxima(
-    rows: tl.tensor, live: tl.tensor, width: int, stride: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    rows: tl.tensor, live: tl.tensor, width: tl.tensor, stride: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """Each row's maximum, and whether it has a softmax: no NaN, no +inf, and something above -inf."""
     top = tl.full((ROWS, COLUMNS), -INF, tl.float32)

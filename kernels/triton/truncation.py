@@ -27,8 +27,8 @@ def _between(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 def _search(
     rows: tl.tensor,
     wanted: tl.tensor,
-    width: int,
-    stride: int,
+    width: tl.tensor,
+    stride: tl.tensor,
     low: tl.tensor,
     top: tl.tensor,
     need: tl.tensor,
@@ -63,14 +63,14 @@ def _search(
 @triton.jit
 def _top_k_top_p(
     logits: tl.tensor,
-    batch: int,
-    width: int,
-    row_stride: int,
-    stride: int,
+    batch: tl.tensor,
+    width: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
     ks: tl.tensor,
     ps: tl.tensor,
-    k_stride: int,
-    p_stride: int,
+    k_stride: tl.tensor,
+    p_stride: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -111,12 +111,12 @@ def top_k_top_p(logits: torch.Tensor, k: torch.Tensor, p: torch.Tensor) -> None:
 @triton.jit
 def _min_p(
     logits: tl.tensor,
-    batch: int,
-    width: int,
-    row_stride: int,
-    stride: int,
+    batch: tl.tensor,
+    width: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
     ps: tl.tensor,
-    p_stride: int,
+    p_stride: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
