@@ -21,6 +21,12 @@ def _sparse(draw: Draw, x: torch.Tensor) -> torch.Tensor:
     return torch.full_like(x, -math.inf).scatter(1, places, x.gather(1, places) / 4 + draw.pick([0, -20, 20]))
 
 
+def _tile_edges(draw: Draw, x: torch.Tensor) -> torch.Tensor:
+    """Only the tokens on both sides of every edge of some hundred tiles, and the last ones."""
+    columns, tile = torch.arange(x.shape[1]), 2 ** max(x.shape[1].bit_length() - 8, 2)
+    return (x / 4).masked_fill(((columns + 1) % tile > 1) & (columns < x.shape[1] - 2), -math.inf)
+
+
 def _masked(draw: Draw, x: torch.Tensor) -> torch.Tensor:
     """As a grammar leaves them: scattered bans, or one long run of them from either end."""
     columns, edge = torch.arange(x.shape[1]), draw.places(x.shape[1], (len(x), 1))
@@ -35,10 +41,14 @@ def _long_tail(draw: Draw, x: torch.Tensor) -> torch.Tensor:
 
 
 def _clustered(draw: Draw, x: torch.Tensor) -> torch.Tensor:
-    """The likeliest tokens all in one run or one lane, which defeats keeping a few candidates per tile."""
-    columns, start = torch.arange(x.shape[1]), draw.places(x.shape[1], (len(x), 1))
-    in_run = (columns - start).abs() < draw.pick([4, 32, 300])
-    return x + 8 * draw.pick([in_run, in_run, (columns - start) % draw.pick([8, 32, 128, 1024]) == 0])
+    """The likeliest tokens in one run, which defeats keeping a few candidates per tile."""
+    return x + 8 * ((torch.arange(x.shape[1]) - draw.places(x.shape[1], (len(x), 1))).abs() < draw.pick([32, 300]))
+
+
+def _one_lane(draw: Draw, x: torch.Tensor) -> torch.Tensor:
+    """The same for a few candidates per lane."""
+    period = 2 ** draw.integer(2, max(x.shape[1].bit_length() - 5, 2))
+    return x + 8 * (torch.arange(x.shape[1]) % period == draw.places(period, (len(x), 1)))
 
 
 def _ramp(draw: Draw, x: torch.Tensor) -> torch.Tensor:
@@ -58,19 +68,27 @@ _FROM_NORMAL: dict[str, Callable[[Draw, torch.Tensor], torch.Tensor]] = {
     "shifted": lambda draw, x: 2 * x + draw.among([-1000.0, -120.0, -12.0, 12.0, 120.0, 1000.0], (len(x), 1)),
     "ties": lambda draw, x: (x * draw.among([1.0, 2.0, 8.0], (len(x), 1))).round() / 2,
     "sparse": _sparse,
+    "tile_edges": _tile_edges,
     "masked": _masked,
     "long_tail": _long_tail,
     "clustered": _clustered,
+    "one_lane": _one_lane,
     "ramp": _ramp,
-    "dead_rows": _dead_rows,
 }
-VALUES = (*_FROM_NORMAL, "neighbours", *_SHARED_PATTERNS)
+VALUES = (*_FROM_NORMAL, "mixed", "dead_rows", "neighbours", *_SHARED_PATTERNS)
 
 
 def draw_logits(recipe: Recipe, draw: Draw, rows: int | None = None) -> torch.Tensor:
     shape, dtype = (recipe.B if rows is None else rows, recipe.V), recipe.torch_dtype()
     if recipe.values in _FROM_NORMAL:
         return _FROM_NORMAL[recipe.values](draw, draw.normal(shape)).to(dtype)
+    if recipe.values == "mixed":  # every kind in turn, so that one long case has them all
+        x, kinds = draw.normal(shape), list(_FROM_NORMAL.values())
+        for first, kind in enumerate(draw.permutation(len(kinds))[: len(x)].tolist()):
+            x[first :: len(kinds)] = kinds[kind](draw, x[first :: len(kinds)])
+        return x.to(dtype)
+    if recipe.values == "dead_rows":
+        return _dead_rows(draw, draw.normal(shape)).to(dtype)
     if recipe.values == "neighbours":  # ties, and values a few last places apart
         bits = torch.int32 if dtype.itemsize == 4 else torch.int16
         centre = ((1 + 7 * draw.uniform((shape[0], 1))) * draw.signs((shape[0], 1))).to(dtype)
@@ -102,6 +120,9 @@ class LogitsSpec(Spec):
 
     def work(self, recipe: Recipe) -> int:
         return max(recipe.B, 1) * min(recipe.V + 32, ONE_ROW)
+
+    def may_refuse(self, recipe: Recipe) -> bool:
+        return recipe.values in ("dead_rows", "nonfinite")
 
     def from_weights(self, rows: int, columns: int, dtype: str) -> str:
         return f"B={rows},V={columns},dtype={dtype},values=weights"

@@ -44,13 +44,15 @@ class TopKTopP(LogitsSpec):
     }
     fixed = (
         "B=8,V=128256,dtype=f32,k=50,p=0.9,then=threads",
-        "B=8,V=151936,dtype=bf16,values=long_tail",
-        "B=8,V=50257,dtype=f16,values=clustered,k=small,logits.layout=sliced",
+        "B=12,V=151937,dtype=bf16,values=mixed",
+        "B=12,V=50257,dtype=f16,values=mixed,k=50,p=off,logits.layout=sliced",
+        "B=12,V=65539,dtype=f32,values=mixed,k=off,p=boundary",
         # One row each, which is what an interpreted kernel has time for.
         "B=1,V=262208,dtype=f32,values=flat,k=off,p=0.9",
         "B=1,V=131073,dtype=f32,k=near_V,p=off",
         "B=1,V=50257,dtype=f32,values=long_tail,k=off,p=0.9",
         "B=1,V=32003,dtype=f32,values=clustered,k=50,p=off",
+        "B=3,V=32003,dtype=f32,values=tile_edges,k=off,p=boundary",
         "B=1,V=32003,dtype=bf16,values=constant,k=50,p=0.9",
     )
     benchmarks: ClassVar = {
