@@ -7,7 +7,6 @@ import torch
 
 from kernproof._harness import Case, Choice, Draw, Recipe, Sparse
 from kernproof._harness.contracts import as_bits
-from kernproof._schema import Call
 from kernproof.reference.kv_cache.pages import Pages
 from kernproof.reference.kv_cache.storage import NVFP4_BLOCK, STORAGES, Storage
 
@@ -181,7 +180,3 @@ def _spoil(part: torch.Tensor, where: torch.Tensor, stale: str) -> None:
 def judged_table(case: Case) -> torch.Tensor:
     """The block table for the caches that a judge gets, which lack a huge cache's empty blocks."""
     return case.given.block_table.long() - block_numbers(case.recipe, table_blocks(case.recipe), case.recipe.L)[0]
-
-
-def given_pages(recipe: Recipe, given: Call) -> list[Pages]:
-    return both_pages(recipe, vars(given))

@@ -1,11 +1,16 @@
 """kv_write."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 
-from kernproof._harness import Case, Choice, Draw, FloatType, Recipe, Size, Sparse, Spec, Traffic, exact
-from kernproof.reference.kv_cache import kv_write
+from kernproof._harness import Case, Choice, Draw, FloatType, Recipe, Size, Spec, Traffic, exact, require
+from kernproof._harness.contracts import as_bits
+from kernproof.conformance.specs import kv_caches as caches
+from kernproof.conformance.specs.kv_codes import check_written, on_cache_boundaries
+
+_FROM_QKV = "H=8,D=128,size=16,dtype=bf16,key.layout=spaced,value.layout=spaced"
 
 
 class KvWrite(Spec):
@@ -17,67 +22,84 @@ class KvWrite(Spec):
         "size": Size(256, least=1, usual=17),
         "spare": Size(64, usual=3, default=0),
         "dtype": FloatType(),
-        "values": Choice("normal", "bits", "zeros", "tiny", "nonfinite", "weights"),
+        "values": Choice(
+            *("normal", "bits", "zeros", "tiny", "nonfinite", "weights"),
+            *("outliers", "negative", "scaled", "ties", "near_ties"),
+        ),
         "slots": Choice("shuffled", "ordered", "padded", "holes", "ends"),
-        "index": Choice("int64", "int32"),
-        "cache": Choice("small", "huge", rare=True),
+        **caches.CACHE_FIELDS,
     }
     fixed = (
-        "T=512,H=8,D=128,size=16,dtype=bf16,slots=holes,key.layout=spaced,value.layout=spaced,then=threads",
+        f"T=512,{_FROM_QKV},slots=holes,then=threads",
         "T=3,H=32,D=128,size=16,dtype=f16,cache=huge",
+        f"T=100,{_FROM_QKV},slots=padded,kv_cache_dtype=fp8,scales=scalar,cache_layout=split,then=threads",
+        f"T=100,{_FROM_QKV},kv_cache_dtype=nvfp4,scales=power_of_two,values=ties,key_cache.layout=swapped",
     )
     typical = tuple(f"T=42,H=8,D=64,size=16,spare=5,dtype={dtype}" for dtype in ("f32", "f16", "bf16"))
     benchmarks: ClassVar = {
-        "4096x8x128": "T=4096,H=8,D=128,size=16,dtype=bf16,slots=ordered,key.layout=spaced,value.layout=spaced",
-        "16x8x128": "T=16,H=8,D=128,size=16,spare=15,dtype=bf16,key.layout=spaced,value.layout=spaced",
+        "4096x8x128": f"T=4096,slots=ordered,{_FROM_QKV}",
+        "16x8x128": f"T=16,spare=15,{_FROM_QKV}",
+        "4096x8x128-hnd": f"T=4096,slots=ordered,{_FROM_QKV},key_cache.layout=swapped,value_cache.layout=swapped",
+        "4096x8x128-split": f"T=4096,slots=ordered,{_FROM_QKV},cache_layout=split",
+        "4096x8x128-fp8": f"T=4096,slots=ordered,{_FROM_QKV},kv_cache_dtype=fp8,scales=scalar",
+        "4096x8x128-int8": f"T=4096,slots=ordered,{_FROM_QKV},kv_cache_dtype=int8_per_token_head",
+        "4096x8x128-nvfp4": f"T=4096,slots=ordered,{_FROM_QKV},kv_cache_dtype=nvfp4,scales=scalar",
     }
     idempotent = True
 
     def settle(self, recipe: Recipe) -> Recipe:
-        # Slot numbers of a huge cache with narrow heads would not fit 32 bits, and its rows cost a few pages each.
-        is_possible = recipe.H * recipe.D >= 8 and _blocks(recipe) <= 64
-        return recipe if is_possible else recipe.but(cache="small")
+        return caches.settle_cache(recipe, _blocks(recipe))
 
     def work(self, recipe: Recipe) -> int:
-        return _blocks(recipe) * recipe.size * recipe.H * recipe.D // 2
+        quantized = recipe.T if caches.storage(recipe).format else 0
+        return (_blocks(recipe) * recipe.size // 2 + quantized) * recipe.H * recipe.D
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
-        dtype, blocks, block = recipe.torch_dtype(), _blocks(recipe), (recipe.size, recipe.H, recipe.D)
-        key, value = draw.floats((2, recipe.T, recipe.H * recipe.D), dtype, recipe.values).unflatten(2, block[1:])
-        caches: list[Any] = list(draw.floats((2, blocks, *block), dtype))
-        slots = _slots(recipe, draw, blocks * recipe.size)
-        if recipe.cache == "huge":
-            rows = torch.tensor(_huge_rows(recipe))
-            caches = [Sparse(cache, rows.tolist(), int(rows[-1]) + 1) for cache in caches]
-            slots = torch.where(slots < 0, slots, rows[slots // recipe.size] * recipe.size + slots % recipe.size)
-        slots = slots.to(getattr(torch, recipe.index))
-        return {"key": key, "value": value, "key_cache": caches[0], "value_cache": caches[1], "slots": slots}
+        dtype, blocks, shape = recipe.torch_dtype(), _blocks(recipe), (2, recipe.T, recipe.H, recipe.D)
+        on_boundaries = recipe.values in ("ties", "near_ties")
+        # A pattern varies along rows, and a quantized cache takes each head by itself.
+        rows = shape if caches.storage(recipe).format else (2, recipe.T, recipe.H * recipe.D)
+        key, value = draw.floats(rows, dtype, "normal" if on_boundaries else recipe.values).view(shape)
+        arguments = caches.new_caches(recipe, draw, blocks)
+        if on_boundaries:
+            key, value = (on_cache_boundaries(recipe, draw, each) for each in caches.both_pages(recipe, arguments))
+        slots, numbers = _slots(recipe, draw, blocks * recipe.size), caches.block_numbers(recipe, blocks, recipe.T)
+        slots = torch.where(slots < 0, slots, slots + numbers[0] * recipe.size).to(getattr(torch, recipe.index))
+        return {"key": key, "value": value, **caches.spread_out(recipe, arguments, numbers), "slots": slots}
 
     def judge(self, case: Case) -> None:
-        given, size, slots = case.given, case.recipe.size, case.given.slots.long()
-        if case.recipe.cache == "huge":
-            block = torch.searchsorted(torch.tensor(_huge_rows(case.recipe)), slots // size)
-            slots = torch.where(slots < 0, slots, block * size + slots % size)
-        key_cache, value_cache = given.key_cache.clone(), given.value_cache.clone()
-        kv_write(given.key, given.value, key_cache, value_cache, slots)
-        exact("key_cache", case.got.key_cache, key_cache)
-        exact("value_cache", case.got.value_cache, value_cache)
+        recipe, given = case.recipe, case.given
+        is_written = given.slots >= 0
+        slots = (
+            given.slots[is_written].long() - caches.block_numbers(recipe, _blocks(recipe), recipe.T)[0] * recipe.size
+        )
+        block, place = slots // recipe.size, slots % recipe.size
+        before, after = (caches.both_pages(recipe, vars(given) | each) for each in ({}, vars(case.got)))
+        for (name, scale), source, old, new in zip(caches.SIDES, (given.key, given.value), before, after, strict=True):
+            if not new.storage.format:
+                expected = replace(old, data=old.data.clone())
+                expected.write(block, place, source[is_written])
+                as_given = expected.data.movedim(1, 3) if recipe.cache_layout == "split" else expected.data
+                exact(name, getattr(case.got, name), as_given)
+                continue
+            scales_name = f"{scale}_cache" if new.storage.scaling == "token_head" else f"{name}'s scales"
+            for label, was, now in ((name, old.data, new.data), (scales_name, old.own_scales, new.own_scales)):
+                if was is not None and now is not None:
+                    is_kept = as_bits(now) == as_bits(was)
+                    is_kept[block, place] = True
+                    require(label, "must keep its bytes in the slots that are not named", is_kept, now, was)
+            check_written(f"{name} at the slots", source[is_written], new, block, place, case)
 
     def from_weights(self, rows: int, columns: int, dtype: str) -> str:
         return f"T={max(rows // 2, 1)},H={max(columns // 64, 1)},D=64,size=16,dtype={dtype},values=weights"
 
     def traffic(self, recipe: Recipe) -> Traffic:
-        return Traffic(4 * recipe.T * recipe.H * recipe.D * recipe.torch_dtype().itemsize)
+        read = 2 * recipe.H * recipe.D * recipe.torch_dtype().itemsize
+        return Traffic(recipe.T * (read + caches.token_bytes(recipe)))
 
 
 def _blocks(recipe: Recipe) -> int:
     return max(-(-recipe.T // recipe.size) + recipe.spare, 1)
-
-
-def _huge_rows(recipe: Recipe) -> list[int]:
-    """Blocks on both sides of element 2^31, or of 2^32 for an odd number of tokens."""
-    first_past = -(-(2 ** (31 + recipe.T % 2)) // (recipe.size * recipe.H * recipe.D))
-    return [first_past + index - _blocks(recipe) // 3 for index in range(_blocks(recipe))]
 
 
 def _slots(recipe: Recipe, draw: Draw, capacity: int) -> torch.Tensor:

@@ -92,7 +92,7 @@ class PagedAttention(Spec):
 
     def judge(self, case: Case) -> None:
         given, got, table = case.given, case.got.output, caches.judged_table(case)
-        pages = caches.given_pages(case.recipe, given)
+        pages = caches.both_pages(case.recipe, vars(given))
         scale = case.recipe.D**-0.5 if given.scale is None else given.scale
         true, error = torch.zeros(2, *got.shape, dtype=torch.float64)
         is_free = torch.zeros(got.shape, dtype=torch.bool)

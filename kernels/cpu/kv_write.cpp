@@ -1,40 +1,96 @@
 // kv_write.
 #include "export.h"
+#include "kv_pages.h"
 #include "parallel.h"
+#include "quantize.h"
 
 namespace kernproof {
 namespace {
 
-template <class Bits>
-void copy_token(const Tensor& source, int64_t token, const Tensor& cache, int64_t block, int64_t place) {
-  const int64_t heads = source.size(1), width = source.size(2);
-  const bool dense_heads = source.stride(2) == 1 && cache.stride(3) == 1;
-  if (dense_heads && source.stride(1) == width && cache.stride(2) == width) {
-    std::memcpy(cache.at<Bits>(block, place), source.at<Bits>(token), heads * width * sizeof(Bits));
-    return;
+struct Int4 : Int8 {
+  static constexpr float kMax = 7;
+  static KERNPROOF_INLINE I32 encode(F32 value) { return Int8::encode(min(splat(kMax), max(splat(-8.0f), value))); }
+};
+
+// Under the caller's scale, or under one of the head's own if the cache keeps those.
+template <class Format, class T>
+void quantize_head(const Pages& pages, Slot slot, const T* from, int8_t* codes) {
+  if (!pages.own_scales.base)
+    return quantize_saturating<Format>(from, codes, pages.width, pages.static_scale(slot.head));
+  const float scale = dynamic_scale<Format>(amax_bits(from, pages.width));
+  write_unaligned(pages.own_scales.at(slot), scale);
+  quantize_in_range<Format>(from, codes, pages.width, scale);
+}
+
+template <class T>
+void quantize_nvfp4(const Pages& pages, Slot slot, const T* from, int8_t* codes) {
+  const float global_scale = pages.static_scale(slot.head);
+  char* block_scales = pages.own_scales.at(slot);
+  for (int64_t start = 0; start < pages.width; start += kNvfp4Block) {
+    I32 top = {};
+    for (int i = 0; i < kNvfp4Block; i += kLanes) top = max(top, I32(abs(load(from + start + i))));
+    const F32 amax = F32(splat(reduce_max(top)));
+    const I32 scale_code = E4M3::encode(amax / global_scale / E2M1::kMax + amax * 0.0f);
+    const F32 scale = E4M3::decode(scale_code);
+    *block_scales++ = char(scale_code[0]);
+    convert_run(from + start, codes + start, kNvfp4Block,
+                [&](F32 x) KERNPROOF_INLINE_LAMBDA { return E2M1::encode(x / global_scale / scale) & (scale > 0.0f); });
   }
-  for (int64_t head = 0; head < heads; ++head) {
-    const Bits* from = source.at<Bits>(token, head);
-    Bits* to = cache.at<Bits>(block, place, head);
-    if (dense_heads) {
-      std::memcpy(to, from, width * sizeof(Bits));
-    } else {
-      for (int64_t i = 0; i < width; ++i) to[i * cache.stride(3)] = from[i * source.stride(2)];
+}
+
+template <class T>
+void write_head(const Pages& pages, Slot slot, const T* from, char* scratch) {
+  char* to = pages.writable(slot, scratch);
+  int8_t* codes = reinterpret_cast<int8_t*>(pages.is_packed() ? scratch + pages.bytes : to);
+  switch (pages.stored) {
+    case Stored::kFloat32: cast_run(from, reinterpret_cast<float*>(to), pages.width); break;
+    case Stored::kHalf: cast_run(from, reinterpret_cast<Half*>(to), pages.width); break;
+    case Stored::kBFloat16: cast_run(from, reinterpret_cast<BFloat16*>(to), pages.width); break;
+    case Stored::kInt8: quantize_head<Int8>(pages, slot, from, codes); break;
+    case Stored::kE4M3: quantize_head<E4M3>(pages, slot, from, codes); break;
+    case Stored::kE5M2: quantize_saturating<E5M2>(from, codes, pages.width, pages.static_scale(slot.head)); break;
+    case Stored::kInt4: quantize_head<Int4>(pages, slot, from, codes); break;
+    case Stored::kNvfp4: quantize_nvfp4(pages, slot, from, codes); break;
+  }
+  if (pages.is_packed()) {
+    for (int64_t i = 0, count = pages.bytes; i < count; ++i) to[i] = char((codes[2 * i] & 15) | codes[2 * i + 1] << 4);
+  }
+  pages.commit(slot, scratch);
+}
+
+template <class T>
+void write_tokens(const Tensor& source, const Pages& pages, bool is_copy, const Tensor& slots, int64_t begin,
+                  int64_t end) {
+  const bool is_one_run = is_copy && pages.has_dense_tokens() && source.stride(2) == 1 &&
+                          (pages.heads == 1 || source.stride(1) == pages.width);
+  Staging<T> staging(pages.width, source.stride(2));
+  std::vector<char> scratch = is_one_run ? std::vector<char>() : pages.scratch();
+  for (int64_t token = begin; token < end; ++token) {
+    const int64_t number = slots.index(token);
+    if (number < 0) continue;
+    Slot slot = {number / pages.size, number % pages.size, 0};
+    if (is_one_run) {
+      std::memcpy(pages.data.at(slot), source.at<T>(token), pages.heads * pages.bytes);
+      continue;
+    }
+    for (; slot.head < pages.heads; ++slot.head) {
+      write_head(pages, slot, staging.read(source.at<T>(token, slot.head), pages.width), scratch.data());
     }
   }
 }
 
-void kv_write(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Tensor slots) {
-  const int64_t size = key_cache.size(1), elements = key.size(1) * key.size(2);
-  if (elements == 0) return;
-  const auto copy = key.itemsize == 2 ? copy_token<uint16_t> : copy_token<uint32_t>;
-  parallel_for(key.size(0), 2 * elements, [&](int64_t begin, int64_t end) {
-    for (int64_t token = begin; token < end; ++token) {
-      const int64_t slot = slots.index(token);
-      if (slot < 0) continue;
-      copy(key, token, key_cache, slot / size, slot % size);
-      copy(value, token, value_cache, slot / size, slot % size);
-    }
+void kv_write(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Tensor slots,
+              std::string_view kv_cache_dtype, std::string_view cache_layout, std::optional<Tensor> k_scale,
+              std::optional<Tensor> v_scale, std::optional<Tensor> k_scale_cache, std::optional<Tensor> v_scale_cache) {
+  const Pages keys(key_cache, kv_cache_dtype, cache_layout, k_scale, k_scale_cache);
+  const Pages values(value_cache, kv_cache_dtype, cache_layout, v_scale, v_scale_cache);
+  if (keys.heads == 0 || (keys.width == 0 && !k_scale_cache)) return;
+  const bool is_copy = key.dtype == key_cache.dtype;
+  with_float_type(key.dtype, [&]<class T> {
+    parallel_for(key.size(0), 2 * keys.heads * keys.width, [&](int64_t begin, int64_t end) {
+      write_tokens<T>(key, keys, is_copy, slots, begin, end);
+      write_tokens<T>(value, values, is_copy, slots, begin, end);
+    });
   });
 }
 

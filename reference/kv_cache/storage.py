@@ -8,9 +8,11 @@ import torch
 
 from kernproof.reference.formats import E2M1, E4M3FN, E5M2, INT4, INT8, Format, decode, encode
 from kernproof.reference.kv_cache.dtypes import STR_DTYPE_TO_TORCH_DTYPE, cache_dtype_name
+from kernproof.reference.quant.blocks import nvfp4_scales
+from kernproof.reference.quant.nibbles import pack_nibbles, unpack_nibbles
+from kernproof.reference.quant.symmetric import dynamic_scales
 
 NVFP4_BLOCK = 16
-_SMALLEST_SCALE = 2.0**-126
 
 
 @dataclass(frozen=True)
@@ -56,20 +58,18 @@ def to_codes(x: torch.Tensor, storage: Storage, static: torch.Tensor) -> tuple[t
     scale = static.double()
     if storage.scaling == "token_head":
         amax = torch.nn.functional.pad(x, (0, 1)).abs().amax(-1, keepdim=True)
-        scale = own = (amax / storage.format.max).clamp(min=_SMALLEST_SCALE).float()
+        scale = own = dynamic_scales(amax, storage.format)
     elif storage.scaling == "block":
-        own = encode(x.unflatten(-1, (-1, NVFP4_BLOCK)).abs().amax(-1) / E2M1.max / scale, E4M3FN).view(torch.uint8)
+        own = nvfp4_scales(x.unflatten(-1, (-1, NVFP4_BLOCK)).abs().amax(-1), static).view(torch.uint8)
         scale = scale * decode(own, E4M3FN).repeat_interleave(NVFP4_BLOCK, -1)
     codes = encode(torch.where(scale == 0, 0.0, x / scale), storage.format).view(torch.uint8)
-    return codes[..., ::2] & 15 | codes[..., 1::2] << 4 if storage.is_packed else codes, own
+    return pack_nibbles(codes) if storage.is_packed else codes, own
 
 
 def code_values(codes: torch.Tensor, storage: Storage) -> torch.Tensor:
     """What the bytes [..., stored] stand for before scaling, in float64 [..., D]. The low nibble comes first."""
     assert storage.format
-    if storage.is_packed:
-        codes = torch.stack([codes, codes >> 4], dim=-1).flatten(-2)
-    return decode(codes, storage.format).double()
+    return decode(unpack_nibbles(codes) if storage.is_packed else codes, storage.format).double()
 
 
 def scale_values(own: torch.Tensor | None, storage: Storage, static: torch.Tensor) -> torch.Tensor:

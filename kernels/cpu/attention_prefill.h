@@ -1,0 +1,128 @@
+// Attention for many rows a head, where arithmetic is the cost. A vector runs along the rows, so both products
+// broadcast elements of the cache as they come, and the softmax needs no sum across lanes.
+#pragma once
+
+#include "attention_task.h"
+
+namespace kernproof::prefill {
+
+constexpr int kPanel = 2 * kLanes;           // rows
+constexpr int kStep = kLanes == 16 ? 8 : 6;  // keys or columns, whose sums fill the registers
+constexpr int kTile = 96;
+constexpr int kMostRows = 256;
+
+struct Panel {
+  F32 half[2];
+};
+
+// sums[j] += scalars[j * across + i * along] * panels[i], over i.
+KERNPROOF_INLINE void multiply(const float* scalars, int64_t across, int64_t along, const Panel* panels, int64_t count,
+                               Panel (&sums)[kStep]) {
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < count; ++i, scalars += along) {
+    const F32 low = panels[i].half[0], high = panels[i].half[1];
+#pragma GCC unroll 8
+    for (int j = 0; j < kStep; ++j) {
+      const F32 scalar = splat(scalars[j * across]);
+      sums[j].half[0] = multiply_add(scalar, low, sums[j].half[0]);
+      sums[j].half[1] = multiply_add(scalar, high, sums[j].half[1]);
+    }
+  }
+}
+
+// The online softmax of a panel of rows.
+struct Rows {
+  Panel top = {splat(kLowest), splat(kLowest)}, total = {};
+  Range seen[kPanel];
+
+  // Turns the scores of `count` tokens from `start` into weights, and gives the factor for the sums so far.
+  KERNPROOF_INLINE Panel weigh(Panel* scores, int64_t start, int count) {
+    Panel rescale;
+    for (int h = 0; h < 2; ++h) {
+      if (start < seen[kPanel - 1].first || start + count > seen[0].end) {
+        I32 first = {}, end = {};
+        for (int lane = 0; lane < kLanes; ++lane) {
+          first[lane] = within_tile(seen[h * kLanes + lane].first, start);
+          end[lane] = within_tile(seen[h * kLanes + lane].end, start);
+        }
+        for (int i = 0; i < count; ++i)
+          scores[i].half[h] = (first <= i) & (end > i) ? scores[i].half[h] : splat(kHidden);
+      }
+      F32 highest = top.half[h], sum = {};
+      for (int i = 0; i < count; ++i) highest = max(scores[i].half[h], highest);
+      for (int i = 0; i < count; ++i) sum += scores[i].half[h] = exp_without_overflow(scores[i].half[h] - highest);
+      rescale.half[h] = exp_without_overflow(top.half[h] - highest);
+      total.half[h] = multiply_add(total.half[h], rescale.half[h], sum);
+      top.half[h] = highest;
+    }
+    return rescale;
+  }
+};
+
+// `count` tokens from `start`, whose rows are `padded` apart, for one panel.
+__attribute__((noinline)) inline void attend_tile(const Panel* queries, const float* keys, const float* values,
+                                                  int64_t start, int count, int64_t width, int64_t padded, float scale,
+                                                  Rows& rows, Panel* sums) {
+  Panel scores[kTile];
+  for (int first = 0; first < count; first += kStep) {
+    Panel held[kStep] = {};
+    multiply(keys + first * padded, padded, 1, queries, width, held);
+    for (int j = 0; j < kStep; ++j) scores[first + j] = {held[j].half[0] * scale, held[j].half[1] * scale};
+  }
+  const Panel rescale = rows.weigh(scores, start, count);
+  for (int64_t first = 0; first < width; first += kStep) {
+    Panel held[kStep];
+    for (int j = 0; j < kStep; ++j) {
+      for (int h = 0; h < 2; ++h) held[j].half[h] = sums[first + j].half[h] * rescale.half[h];
+    }
+    multiply(values + first, 1, padded, scores, count, held);
+    for (int j = 0; j < kStep; ++j) {
+      for (int h = 0; h < 2; ++h) sums[first + j].half[h] = held[j].half[h];
+    }
+  }
+}
+
+// For one head.
+inline void attend(const Attention& call, const Task& task) {
+  const int64_t width = call.keys.width, padded = round_up(width + 1, kStep), panels = ceil_div(task.rows, kPanel);
+  const Range all = call.seen(task);
+  const int64_t held_tokens = std::min<int64_t>(kTile, all.end - all.first) + kStep;
+  std::vector<Panel> queries(panels * padded), sums(panels * padded);
+  std::vector<Rows> rows(panels);
+  Floats keys(held_tokens * padded), values(held_tokens * padded), one_row(width);
+  std::vector<char> scratch = call.keys.scratch();
+  auto lane = [&](std::vector<Panel>& matrix, int64_t row, int64_t column) -> float& {
+    return reinterpret_cast<float*>(&matrix[row / kPanel * padded + column])[row % kPanel];
+  };
+  for (int64_t row = 0; row < panels * kPanel; ++row) rows[row / kPanel].seen[row % kPanel] = call.seen(task, row);
+  for (int64_t row = 0; row < task.rows; ++row) {
+    call.read_query(task, task.first_head, row, one_row.at());
+    for (int64_t i = 0; i < width; ++i) lane(queries, row, i) = *one_row.at(i);
+  }
+
+  for (int64_t start = all.first; start < all.end; start += kTile) {
+    const int count = std::min<int64_t>(all.end - start, kTile);
+    Slot slots[kTile];
+    call.locate(task, start, count, slots);
+    for (int i = 0; i < count; ++i) {
+      slots[i].head = task.first_head;
+      read_head(call.keys, slots[i], keys.at(i * padded), scratch.data());
+      read_head(call.values, slots[i], values.at(i * padded), scratch.data());
+    }
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      const int first = within_tile(rows[panel].seen[0].first, start);
+      const int end = std::min(within_tile(rows[panel].seen[kPanel - 1].end, start), count);
+      if (first >= end) continue;
+      attend_tile(&queries[panel * padded], keys.at(first * padded), values.at(first * padded), start + first,
+                  end - first, width, padded, call.scale, rows[panel], &sums[panel * padded]);
+    }
+  }
+
+  for (int64_t row = 0; row < task.rows; ++row) {
+    for (int64_t i = 0; i < width; ++i) *one_row.at(i) = lane(sums, row, i);
+    const float total = rows[row / kPanel].total.half[row % kPanel / kLanes][row % kLanes];
+    call.write_output(task, task.first_head, row, one_row.at(), total, 1.0f);
+  }
+}
+
+}  // namespace kernproof::prefill

@@ -1,0 +1,101 @@
+// What the two paths of paged_attention share.
+#pragma once
+
+#include <limits>
+
+#include "kv_pages.h"
+#include "vec/exp.h"
+
+namespace kernproof {
+
+constexpr float kHidden = -std::numeric_limits<float>::infinity();
+// Where a running maximum starts. It is finite, so that a row whose keys are all hidden so far has weights of 0.
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+constexpr int64_t round_up(int64_t count, int64_t to) { return ceil_div(count, to) * to; }
+
+// One thread's share at a time: some rows of one sequence, for some KV heads. Row r of a KV head is query r / group,
+// and the (r % group)-th query head of those that share it.
+struct Task {
+  int64_t sequence, length;
+  int64_t first_query, queries;
+  int64_t first_row, rows;
+  int64_t first_head, heads;
+};
+
+// The tokens from `first` up to `end`.
+struct Range {
+  int64_t first, end;
+};
+
+// Zeros, aligned for vectors.
+class Floats {
+ public:
+  explicit Floats(int64_t count) : vectors_(ceil_div(count, kLanes)) {}
+  float* at(int64_t index = 0) { return reinterpret_cast<float*>(vectors_.data()) + index; }
+
+ private:
+  struct Aligned {
+    F32 lanes;
+  };
+  std::vector<Aligned> vectors_;
+};
+
+struct Attention {
+  Tensor query, output, block_table;
+  Pages keys, values;
+  int64_t group, window;
+  float scale;
+  bool causal;
+
+  // What a row of the task sees. Rows past its last count as that one.
+  Range seen(const Task& task, int64_t row) const {
+    if (!causal) return {0, task.length};
+    const int64_t end = task.length - task.queries + (task.first_row + std::min(row, task.rows - 1)) / group + 1;
+    return {std::max<int64_t>(end - window, 0), std::max<int64_t>(end, 0)};
+  }
+
+  Range seen(const Task& task) const { return {seen(task, 0).first, seen(task, task.rows).end}; }
+
+  // The slots of `count` tokens, at head 0.
+  void locate(const Task& task, int64_t token, int64_t count, Slot* slots) const {
+    int64_t column = token / keys.size, place = token % keys.size;
+    for (int64_t i = 0; i < count; ++i) {
+      slots[i] = {block_table.index(task.sequence, column), place, 0};
+      if (++place == keys.size) place = 0, ++column;
+    }
+  }
+
+  void read_query(const Task& task, int64_t head, int64_t row, float* to) const {
+    with_float_type(query.dtype, [&]<class T> {
+      Staging<T> staging(keys.width, query.stride(2));
+      cast_run(staging.read(row_of<T>(query, task, head, row), keys.width), to, keys.width);
+    });
+  }
+
+  // Writes sums / total * factor.
+  void write_output(const Task& task, int64_t head, int64_t row, const float* sums, float total, float factor) const {
+    with_float_type(output.dtype, [&]<class T> {
+      Staging<T> staging(keys.width, output.stride(2));
+      T* to = row_of<T>(output, task, head, row);
+      const float inverse = task.length ? 1.0f / total : 0.0f;
+      convert_run(sums, staging.writable(to), keys.width,
+                  [&](F32 x) KERNPROOF_INLINE_LAMBDA { return x * inverse * factor; });
+      staging.commit(to, keys.width);
+    });
+  }
+
+ private:
+  template <class T>
+  T* row_of(const Tensor& tensor, const Task& task, int64_t head, int64_t row) const {
+    row += task.first_row;
+    return tensor.at<T>(task.first_query + row / group, head * group + row % group);
+  }
+};
+
+// A range as seen from a tile that starts at `start`, small enough for a lane.
+KERNPROOF_INLINE int32_t within_tile(int64_t token, int64_t start) {
+  return int32_t(std::clamp<int64_t>(token - start, 0, 1 << 20));
+}
+
+}  // namespace kernproof
