@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from kernproof.conformance.mutants import right, slips, wrong
@@ -86,3 +88,39 @@ def value_by_the_strides_of_key(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
 ) -> None:
     _for_both(scatters)(key, value.as_strided(key.shape, key.stride()), key_cache, value_cache, slots)
+
+
+@wrong("kv_write")
+def trusts_the_stride_of_one_head(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+) -> None:
+    """It takes the length of a head from the stride between heads, which with one head can be anything."""
+    width = key_cache.stride(2) if key.shape[1] == 1 else key.shape[2]
+    _for_both(_up_to(lambda _: width))(key, value, key_cache, value_cache, slots)
+
+
+@triton.jit
+def _token_kernel(
+    source: tl.tuple, cache: tl.tuple, slots: tl.tuple, size: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr, FAULT: tl.constexpr
+) -> None:
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    slot = tl.load(slots[0] + token * slots[1])
+    slot = slot.to(tl.int32 if FAULT == "offsets_in_32_bits" else tl.int64)
+    if slot >= 0 or FAULT == "writes_padding":
+        column = tl.arange(0, BLOCK).to(tl.int64)
+        x = tl.load(source[0] + token * source[1] + head * source[2] + column * source[3], mask=column < width)
+        to = cache[0] + slot // size * cache[1] + slot % size * cache[2] + head * cache[3]
+        tl.store(to + column * cache[4], x, mask=column < (BLOCK if FAULT == "store_without_mask" else width))
+
+
+def _in_triton(fault: str) -> Write:
+    def write(source: Tensor, cache: Tensor, slots: Tensor) -> None:
+        tensors, width = ((each, *each.stride()) for each in (source, cache, slots)), source.shape[2]
+        _token_kernel[source.shape[:2]](*tensors, cache.shape[1], width, triton.next_power_of_2(width), fault)
+
+    return write
+
+
+right("kv_write", "triton_program_per_head")(_for_both(_in_triton("none")))
+for _name in ("offsets_in_32_bits", "writes_padding", "store_without_mask"):
+    wrong("kv_write", f"triton_{_name}")(_for_both(_in_triton(_name)))

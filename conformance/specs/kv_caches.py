@@ -62,7 +62,11 @@ def settle_cache(recipe: Recipe, blocks: int) -> Recipe:
         multiple *= 16 // cache_dtype(recipe).itemsize
     recipe = recipe.but(D=-(-recipe.D // multiple) * multiple)
     # Slot numbers of a huge cache with narrow heads would not fit 32 bits, and its rows cost a few pages each.
-    return recipe if recipe.H * stored_width(recipe) >= 8 and blocks <= 64 else recipe.but(cache="small")
+    if recipe.cache == "small" or recipe.H * stored_width(recipe) < 8 or blocks > 64:
+        return recipe.but(cache="small")
+    # Those rows must also stay whole, and scales have no axis between the blocks and the two that would swap.
+    layouts = (f"{scale}_cache.layout" for _, scale in SIDES)
+    return recipe.but(**{name: "sliced" for name in layouts if recipe[name] == "swapped"})
 
 
 def new_caches(recipe: Recipe, draw: Draw, blocks: int) -> dict[str, Any]:

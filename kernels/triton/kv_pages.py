@@ -75,13 +75,13 @@ def read_heads(
     head: tl.tensor,
     column: tl.tensor,
     live: tl.tensor,
-    width: int,
+    width: tl.tensor,
     FORMAT: tl.constexpr,
     OWN_SCALES: tl.constexpr,
     TILE: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> tl.tensor:
-    """[runs, columns]: floats as they are and codes dequantized to float32. What is not `live` is zero, and not read."""
+    """[runs, columns]: floats as they are and codes dequantized to float32. What is not `live` is zero, unread."""
     inside = live & (column < width)
     if FORMAT == "int4" or FORMAT == "e2m1":
         code = tl.load(data_at(pages, block, place, head, column // 2, TILE), mask=inside, other=0).to(tl.int32)

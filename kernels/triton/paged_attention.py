@@ -13,7 +13,7 @@ __all__ = ["paged_attention"]
 
 
 @triton.jit
-def _find_rows(starts: tl.tuple, tile: tl.tensor, sequences: int, group: int, ROWS: tl.constexpr) -> tl.tuple:
+def _find_rows(starts: tl.tuple, tile: tl.tensor, sequences: tl.tensor, group: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """The sequence, its first query, their number, and the tile's first row.
 
     Sequence b's tiles begin at starts[b] * group // ROWS + b. That leaves some tiles empty, but needs no prefix sum.
@@ -39,15 +39,15 @@ def _attend(
     keys: tl.tuple,
     values: tl.tuple,
     scale: float,
-    window: int,
-    queries: int,
-    sequences: int,
-    heads: int,
-    group: int,
-    width: int,
-    size: int,
-    blocks: int,
-    longest: int,
+    window: tl.tensor,
+    queries: tl.tensor,
+    sequences: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    width: tl.tensor,
+    size: tl.tensor,
+    blocks: tl.tensor,
+    longest: tl.tensor,
     FORMAT: tl.constexpr,
     OWN_SCALES: tl.constexpr,
     TILE: tl.constexpr,
