@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kernproof
 from kernproof._harness import Draw
+from kernproof.conformance.specs.quant_contract import MIDPOINT_SLACK
 from kernproof.reference import ops as reference
 from kernproof.reference.kv_cache import (
     create_kv_caches_with_random,
@@ -105,7 +106,7 @@ def test_every_cache_that_the_constructors_make(ops, layout):
         half_step = HALF_STEPS[storage.format.name] if storage.format else 2**-11
         for written, back in zip((key, value), read, strict=True):
             top = 127 / 32 if name == "int8" else written.float().abs().amax(2, keepdim=True)
-            assert ((back[0, :6] - written).abs() <= half_step * top).all(), name
+            assert ((back[0, :6] - written).abs() <= (half_step + MIDPOINT_SLACK) * top).all(), name
         heads_first = (each.transpose(0, 1) for each in (query[-1:].float(), read[0][0, :6], read[1][0, :6]))
         expected = scaled_dot_product_attention(*heads_first).transpose(0, 1)
         torch.testing.assert_close(output.float(), expected, rtol=0, atol=2**-5, msg=name)

@@ -110,7 +110,7 @@ def test_blocks_that_have_left_the_window_need_not_exist():
         ("kv_write", {"slots": ints(12, -7)}),
         ("kv_gather", {"block_table": ints([3, -1], [2**40, 0]), "seq_lens": ints(99, -1)}),
         ("paged_attention", {"block_table": ints([3, -1], [2**40, 0]), "seq_lens": ints(99, -1)}),
-        ("paged_attention", {"query_start_loc": ints(-9, 50, 1)}),
+        ("paged_attention", {"query_start_loc": ints(-9, 1, 5)}),
     ],
 )
 def test_triton_masks_bad_indices_as_it_must_on_a_gpu(op, changes):

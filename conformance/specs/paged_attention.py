@@ -1,6 +1,7 @@
 """paged_attention."""
 
 import math
+from collections import defaultdict
 from typing import Any, ClassVar
 
 import torch
@@ -66,7 +67,7 @@ class PagedAttention(Spec):
     def work(self, recipe: Recipe) -> int:
         cached = caches.table_blocks(recipe) * recipe.size * recipe.H * recipe.D
         rows = recipe.B * recipe.Q * recipe.H * recipe.group
-        return cached + rows * (recipe.D + recipe.L * (1 + recipe.D // 64)) + 1000 * recipe.B
+        return cached + rows * (recipe.D + recipe.L * (1 + recipe.D // 64)) + 300 * recipe.B
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
         arguments = caches.new_caches(recipe, draw, caches.table_blocks(recipe))
@@ -96,14 +97,20 @@ class PagedAttention(Spec):
         scale = case.recipe.D**-0.5 if given.scale is None else given.scale
         true, error = torch.zeros(2, *got.shape, dtype=torch.float64)
         is_free = torch.zeros(got.shape, dtype=torch.bool)
+        alike = defaultdict(list)
         for span in spans(given.seq_lens, given.query_start_loc, given.causal, given.sliding_window):
-            key, value = (each.read_sequence(table[span.sequence], span.first, span.end).double() for each in pages)
-            true[span.queries], error[span.queries] = true_and_error(
-                given.query[span.queries], key, value, scale, span.hidden, case.conventions
-            )
+            alike[len(span.hidden), span.end].append(span)
+        for (count, end), same in alike.items():  # judged at once, as if they were more heads of one sequence
+            rows = torch.tensor([span.queries.start for span in same]) + torch.arange(count)[:, None]
+            tokens, size = torch.arange(same[0].first, end)[:, None], case.recipe.size
+            block = table[torch.tensor([span.sequence for span in same]), tokens // size]
+            slots = block.flatten(), (tokens % size).expand_as(block).flatten()
+            key, value = (each.read(*slots).double().reshape(len(tokens), -1, case.recipe.D) for each in pages)
+            both = true_and_error(given.query[rows].flatten(1, 2), key, value, scale, same[0].hidden, case.conventions)
+            true[rows], error[rows] = (each.unflatten(1, (len(same), -1)) for each in both)
             if case.recipe.values == "nonfinite":  # 0 * NaN spreads it to the queries that it is hidden from
                 is_spoiled = (key + value).isnan().any(2).any(0).repeat_interleave(case.recipe.group)
-                is_free[span.queries] = is_spoiled[:, None]
+                is_free[rows] = is_spoiled.view(len(same), -1, 1)
         if "shows_nonfinite" in case.properties:
             require("output", "must show a NaN that its query sees", ~(true.isnan() & got.isfinite()), got)
         bounded("output", got, torch.where(is_free, got.double(), true), error.masked_fill(is_free, 0.0))
