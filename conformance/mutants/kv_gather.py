@@ -63,7 +63,13 @@ def _block_kernel(
     for start in range(0, count, 4096):
         index = start + tl.arange(0, 4096).to(tl.int64)
         place = index // width // heads
-        at = cache[0] + block * cache[1] + place * cache[2] + index // width % heads * cache[3] + index % width * cache[4]
+        at = (
+            cache[0]
+            + block * cache[1]
+            + place * cache[2]
+            + index // width % heads * cache[3]
+            + index % width * cache[4]
+        )
         is_read = (index < count) & (place < live)
         x = tl.load(at, mask=is_read) if FAULT == "load_without_other" else tl.load(at, mask=is_read, other=0.0)
         tl.store(out + (row * tl.num_programs(1) + column) * count + index, x, mask=index < count)
@@ -71,7 +77,9 @@ def _block_kernel(
 
 def _in_triton(cache: Tensor, table: Tensor, lengths: Tensor, fault: str) -> Tensor:
     out = cache.new_empty(len(table), table.shape[1] * cache.shape[1], *cache.shape[2:])
-    _block_kernel[table.shape](*((each, *each.stride()) for each in (cache, table, lengths)), out, *cache.shape[1:], fault)
+    _block_kernel[table.shape](
+        *((each, *each.stride()) for each in (cache, table, lengths)), out, *cache.shape[1:], fault
+    )
     return out
 
 
@@ -106,7 +114,9 @@ def _dequantizing(fault: str) -> Callable[..., tuple[Tensor, ...]]:
     ) -> tuple[Tensor, ...]:
         v_scale = k_scale if fault == "values_under_k_scale" else v_scale
         sides = ((key_cache, k_scale, k_scale_cache), (value_cache, v_scale, v_scale_cache))
-        return tuple(gather(Pages.of(of, kv_cache_dtype, "flash", *scales), block_table, seq_lens) for of, *scales in sides)
+        return tuple(
+            gather(Pages.of(of, kv_cache_dtype, "flash", *scales), block_table, seq_lens) for of, *scales in sides
+        )
 
     return candidate
 

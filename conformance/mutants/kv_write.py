@@ -101,7 +101,13 @@ def trusts_the_stride_of_one_head(
 
 @triton.jit
 def _token_kernel(
-    source: tl.tuple, cache: tl.tuple, slots: tl.tuple, size: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr, FAULT: tl.constexpr
+    source: tl.tuple,
+    cache: tl.tuple,
+    slots: tl.tuple,
+    size: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+    FAULT: tl.constexpr,
 ) -> None:
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     slot = tl.load(slots[0] + token * slots[1])

@@ -145,7 +145,9 @@ def _rounds_query_and_weights(query: Tensor, key: Tensor, value: Tensor) -> Tens
     return (scaled.float() @ key.float().mT).softmax(2).to(query.dtype).float() @ value.float()
 
 
-right("paged_attention", "torch_sdpa")(_decoder(lambda *three: scaled_dot_product_attention(*(x[None] for x in three))[0]))
+right("paged_attention", "torch_sdpa")(
+    _decoder(lambda *three: scaled_dot_product_attention(*(x[None] for x in three))[0])
+)
 right("paged_attention", "rounds_query_and_weights")(
     declare(conventions={"scaled_query": "query"})(_decoder(_rounds_query_and_weights))
 )

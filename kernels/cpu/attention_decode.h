@@ -49,10 +49,7 @@ template <int kRows, class T>
 KERNPROOF_INLINE void score(const float* queries, const Tile<T>& keys, int count, int64_t width, F32* scores) {
   constexpr int kKeys = kLanes / kRows;
   for (int first = 0; first < count; first += kKeys) {
-    for (int key = 0; key < kKeys; ++key) {
-      for (int64_t line = 0; line < keys.ahead_bytes; line += 64)
-        __builtin_prefetch(keys.ahead[first + key] + line, 0, 2);
-    }
+    for (int key = 0; key < kKeys; ++key) prefetch_bytes(keys.ahead[first + key], keys.ahead_bytes);
     F32 sums[kLanes] = {};
     for (int64_t i = 0; i < width; i += kLanes) {
 #pragma GCC unroll 16
@@ -78,9 +75,7 @@ KERNPROOF_INLINE void accumulate(const float* weights, const Tile<T>& values, in
   }
   const int64_t offset = start * values.ahead_bytes / width;
   for (int token = 0; token < count; ++token) {
-    for (size_t line = 0; line < kVectors * kLanes * sizeof(T); line += 64) {
-      __builtin_prefetch(values.ahead[token] + offset + line, 0, 2);
-    }
+    prefetch_bytes(values.ahead[token] + offset, kVectors * kLanes * sizeof(T));
 #pragma GCC unroll 4
     for (int i = 0; i < kVectors; ++i) {
       const F32 v = load(values.rows[token] + start + i * kLanes);
@@ -135,16 +130,6 @@ __attribute__((noinline)) void attend_tile(const float* queries, const Tile<T>& 
 // How a cache's heads reach the loops above.
 enum class Route { kInPlace, kFp8AsHalf, kDequantized };
 
-// e5m2 is the high byte of a float16, and e4m3 moved into one reads 256 times too small. `count` fills whole vectors.
-KERNPROOF_INLINE void fp8_to_half(const char* codes, Half* to, int64_t count, bool is_e5m2) {
-  for (int64_t i = 0; i < count; i += 2 * kLanes) {
-    const I16 code = __builtin_convertvector(read_unaligned<Vector<int8_t, 2 * kLanes>>(codes + i), I16);
-    // Adding one to an all-ones magnitude, the NaN, carries into the bit that makes the float16 a NaN too.
-    const I16 shifted = I16(U16(code) << 7), e4m3 = shifted ^ ((shifted + 0x80) & 0x4000);
-    write_unaligned(to + i, is_e5m2 ? I16(U16(code) << 8) : e4m3);
-  }
-}
-
 // Feeds the tiles of one side of the cache.
 template <class T>
 class Reader {
@@ -158,7 +143,7 @@ class Reader {
   // What the numbers in a tile are still to be multiplied by.
   float factor(int64_t head) const {
     if (route_ != Route::kFp8AsHalf) return 1.0f;
-    return pages_.static_scale(head) * (pages_.stored == Stored::kE4M3 ? 256.0f : 1.0f);
+    return pages_.static_scale(head) * (pages_.stored == Stored::kE4M3 ? kE4M3OverHalf : 1.0f);
   }
 
   // Moves on to the tile at `slots`, which are followed by those of the next one.
@@ -169,7 +154,15 @@ class Reader {
 
   const Tile<T>& read(const Task& task, int64_t index, int count) {
     const int64_t head = task.first_head + index, step = pages_.data.head;
-    for (int i = 0; i < kTile; ++i) tile_.ahead[i] = tokens_[kTile + i] + head * step;
+    // Each head fetches its share of the next tile, and together they go through it in the order of its addresses.
+    if (step > pages_.data.place) {
+      for (int i = 0; i < kTile; ++i) tile_.ahead[i] = tokens_[kTile + i] + head * step;
+    } else {
+      for (int64_t i = 0, token = index * kTile / task.heads, other = index * kTile % task.heads; i < kTile; ++i) {
+        tile_.ahead[i] = tokens_[kTile + token] + (task.first_head + other) * step;
+        if (++other == task.heads) other = 0, ++token;
+      }
+    }
     if (route_ == Route::kInPlace) {
       for (int i = 0; i < kTile; ++i) tile_.rows[i] = reinterpret_cast<const T*>(tokens_[i] + head * step);
       return tile_;
@@ -178,7 +171,8 @@ class Reader {
     for (int i = 0; i < kTile; ++i) tile_.rows[i] = staged + i * width_;
     for (int i = 0; i < count; ++i) {
       if constexpr (std::is_same_v<T, Half>) {
-        fp8_to_half(tokens_[i] + head * step, staged + i * width_, width_, pages_.stored == Stored::kE5M2);
+        fp8_to_half(reinterpret_cast<const int8_t*>(tokens_[i] + head * step), staged + i * width_, width_,
+                    pages_.stored == Stored::kE5M2);
       } else if constexpr (std::is_same_v<T, float>) {
         read_head(pages_, {slots_[i].block, slots_[i].place, head}, staged + i * width_, scratch_.data());
       }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "formats.h"
+#include "kv_runs.h"
 #include "tensor.h"
 
 namespace kernproof {
@@ -74,24 +75,32 @@ struct Pages {
 
   bool is_packed() const { return stored == Stored::kInt4 || stored == Stored::kNvfp4; }
   bool is_dense() const { return tiles_ == 1 && element_step_ == itemsize; }
-  bool has_dense_tokens() const { return is_dense() && (heads == 1 || data.head == bytes); }
   float static_scale(int64_t head) const { return scale ? scale->broadcast<float>(0, head) : 1.0f; }
 
-  // Room for `fetch` or `commit`, and after it for one byte per element.
-  std::vector<char> scratch() const { return std::vector<char>(bytes + width); }
+  // Makes a token's heads one wide head, if they are one run both here and in the last two axes of `other`, and share
+  // their scale.
+  void merge_heads(const Tensor& other) {
+    const bool shares_scale = !own_scales.base && (!scale || scale->rank == 0 || scale->size(0) == 1);
+    const bool is_other_dense = other.stride(other.rank - 1) == 1 && other.stride(other.rank - 2) == width;
+    if (!shares_scale || !is_other_dense || !is_dense() || data.head != bytes) return;
+    run_ *= heads, width *= heads, bytes *= heads, heads = 1;
+  }
+
+  // Room for four bytes per element, and after it for `fetch` or `commit`.
+  std::vector<char> scratch() const { return std::vector<char>(4 * width + bytes); }
 
   // A head's bytes in one run: where they are, or copied to `scratch`.
   const char* fetch(Slot slot, char* scratch) const {
     if (is_dense()) return data.at(slot);
-    move<false>(data.at(slot), scratch);
-    return scratch;
+    move<false>(data.at(slot), scratch + 4 * width);
+    return scratch + 4 * width;
   }
 
   // Where to write a head's bytes in one run. Call `commit` when it is complete.
-  char* writable(Slot slot, char* scratch) const { return is_dense() ? data.at(slot) : scratch; }
+  char* writable(Slot slot, char* scratch) const { return is_dense() ? data.at(slot) : scratch + 4 * width; }
 
   void commit(Slot slot, char* scratch) const {
-    if (!is_dense()) move<true>(data.at(slot), scratch);
+    if (!is_dense()) move<true>(data.at(slot), scratch + 4 * width);
   }
 
  private:
@@ -116,24 +125,6 @@ struct Pages {
   }
 };
 
-// to[i] = convert(from[i]), a vector at a time.
-template <class From, class To, class Convert>
-KERNPROOF_INLINE void convert_run(const From* from, To* to, int64_t count, Convert convert) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, convert(load(from + i)));
-  if (i < count) store(to + i, convert(load(from + i, count - i)), count - i);
-}
-
-// Exact where the types agree, and rounded to nearest even where they do not.
-template <class From, class To>
-KERNPROOF_INLINE void cast_run(const From* from, To* to, int64_t count) {
-  if constexpr (std::is_same_v<From, To>) {
-    std::memcpy(to, from, count * sizeof(To));
-  } else {
-    convert_run(from, to, count, [](F32 x) KERNPROOF_INLINE_LAMBDA { return x; });
-  }
-}
-
 // One head, dequantized. `scratch` is that of `pages`.
 template <class To>
 void read_head(const Pages& pages, Slot slot, To* to, char* scratch) {
@@ -147,7 +138,7 @@ void read_head(const Pages& pages, Slot slot, To* to, char* scratch) {
   }
   const int8_t* codes = reinterpret_cast<const int8_t*>(from);
   if (pages.is_packed()) {
-    int8_t* __restrict unpacked = reinterpret_cast<int8_t*>(scratch + pages.bytes);
+    int8_t* __restrict unpacked = reinterpret_cast<int8_t*>(scratch);
     for (int64_t i = 0; i < width / 2; ++i) {
       unpacked[2 * i] = int8_t(codes[i] << 4) >> 4, unpacked[2 * i + 1] = codes[i] >> 4;
     }
@@ -165,14 +156,13 @@ void read_head(const Pages& pages, Slot slot, To* to, char* scratch) {
   }
   const float scale =
       pages.own_scales.base ? read_unaligned<float>(pages.own_scales.at(slot)) : pages.static_scale(slot.head);
-  auto decode = [&]<class Format>() {
-    convert_run(codes, to, width, [&](I32 code) KERNPROOF_INLINE_LAMBDA { return Format::decode(code) * scale; });
-  };
-  switch (pages.stored) {
-    case Stored::kE4M3: return decode.template operator()<E4M3>();
-    case Stored::kE5M2: return decode.template operator()<E5M2>();
-    default: return decode.template operator()<Int8>();
+  if (pages.stored == Stored::kInt8 || pages.stored == Stored::kInt4) {
+    return convert_run(codes, to, width, [&](I32 code) KERNPROOF_INLINE_LAMBDA { return to_floats(code) * scale; });
   }
+  Half* halves = reinterpret_cast<Half*>(scratch);
+  fp8_to_half(codes, halves, width, pages.stored == Stored::kE5M2);
+  const float unit = pages.stored == Stored::kE4M3 ? kE4M3OverHalf : 1.0f;
+  convert_run(halves, to, width, [&](F32 x) KERNPROOF_INLINE_LAMBDA { return x * unit * scale; });
 }
 
 }  // namespace kernproof

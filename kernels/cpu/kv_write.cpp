@@ -14,12 +14,12 @@ struct Int4 : Int8 {
 
 // Under the caller's scale, or under one of the head's own if the cache keeps those.
 template <class Format, class T>
-void quantize_head(const Pages& pages, Slot slot, const T* from, int8_t* codes) {
+void quantize_head(const Pages& pages, Slot slot, const T* from, int8_t* codes, int64_t ahead) {
   if (!pages.own_scales.base)
-    return quantize_saturating<Format>(from, codes, pages.width, pages.static_scale(slot.head));
+    return quantize_saturating<Format>(from, codes, pages.width, pages.static_scale(slot.head), ahead);
   const float scale = dynamic_scale<Format>(amax_bits(from, pages.width));
   write_unaligned(pages.own_scales.at(slot), scale);
-  quantize_in_range<Format>(from, codes, pages.width, scale);
+  quantize_in_range<Format>(from, codes, pages.width, scale, ahead);
 }
 
 template <class T>
@@ -38,18 +38,21 @@ void quantize_nvfp4(const Pages& pages, Slot slot, const T* from, int8_t* codes)
   }
 }
 
+// The next token's head lies `ahead` bytes on.
 template <class T>
-void write_head(const Pages& pages, Slot slot, const T* from, char* scratch) {
+void write_head(const Pages& pages, Slot slot, const T* from, int64_t ahead, char* scratch) {
   char* to = pages.writable(slot, scratch);
-  int8_t* codes = reinterpret_cast<int8_t*>(pages.is_packed() ? scratch + pages.bytes : to);
+  int8_t* codes = reinterpret_cast<int8_t*>(pages.is_packed() ? scratch : to);
   switch (pages.stored) {
     case Stored::kFloat32: cast_run(from, reinterpret_cast<float*>(to), pages.width); break;
     case Stored::kHalf: cast_run(from, reinterpret_cast<Half*>(to), pages.width); break;
     case Stored::kBFloat16: cast_run(from, reinterpret_cast<BFloat16*>(to), pages.width); break;
-    case Stored::kInt8: quantize_head<Int8>(pages, slot, from, codes); break;
-    case Stored::kE4M3: quantize_head<E4M3>(pages, slot, from, codes); break;
-    case Stored::kE5M2: quantize_saturating<E5M2>(from, codes, pages.width, pages.static_scale(slot.head)); break;
-    case Stored::kInt4: quantize_head<Int4>(pages, slot, from, codes); break;
+    case Stored::kInt8: quantize_head<Int8>(pages, slot, from, codes, ahead); break;
+    case Stored::kE4M3: quantize_head<E4M3>(pages, slot, from, codes, ahead); break;
+    case Stored::kE5M2:
+      quantize_saturating<E5M2>(from, codes, pages.width, pages.static_scale(slot.head), ahead);
+      break;
+    case Stored::kInt4: quantize_head<Int4>(pages, slot, from, codes, ahead); break;
     case Stored::kNvfp4: quantize_nvfp4(pages, slot, from, codes); break;
   }
   if (pages.is_packed()) {
@@ -59,22 +62,23 @@ void write_head(const Pages& pages, Slot slot, const T* from, char* scratch) {
 }
 
 template <class T>
-void write_tokens(const Tensor& source, const Pages& pages, bool is_copy, const Tensor& slots, int64_t begin,
+void write_tokens(const Tensor& source, Pages pages, bool has_same_dtype, const Tensor& slots, int64_t begin,
                   int64_t end) {
-  const bool is_one_run = is_copy && pages.has_dense_tokens() && source.stride(2) == 1 &&
-                          (pages.heads == 1 || source.stride(1) == pages.width);
+  pages.merge_heads(source);
+  const bool is_copy = has_same_dtype && pages.is_dense() && source.stride(2) == 1;
+  const Copier copy(2 * source.size(0) * pages.heads * pages.bytes >= kStreamFrom);
   Staging<T> staging(pages.width, source.stride(2));
-  std::vector<char> scratch = is_one_run ? std::vector<char>() : pages.scratch();
+  std::vector<char> scratch = is_copy ? std::vector<char>() : pages.scratch();
   for (int64_t token = begin; token < end; ++token) {
     const int64_t number = slots.index(token);
     if (number < 0) continue;
-    Slot slot = {number / pages.size, number % pages.size, 0};
-    if (is_one_run) {
-      std::memcpy(pages.data.at(slot), source.at<T>(token), pages.heads * pages.bytes);
-      continue;
-    }
-    for (; slot.head < pages.heads; ++slot.head) {
-      write_head(pages, slot, staging.read(source.at<T>(token, slot.head), pages.width), scratch.data());
+    for (Slot slot = {number / pages.size, number % pages.size, 0}; slot.head < pages.heads; ++slot.head) {
+      const T *from = source.at<T>(token, slot.head), *next = source.at<T>(std::min(token + 1, end - 1), slot.head);
+      if (is_copy) {
+        copy(pages.data.at(slot), from, pages.bytes, next);
+      } else {
+        write_head(pages, slot, staging.read(from, pages.width), (next - from) * int64_t(sizeof(T)), scratch.data());
+      }
     }
   }
 }
@@ -85,11 +89,11 @@ void kv_write(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Te
   const Pages keys(key_cache, kv_cache_dtype, cache_layout, k_scale, k_scale_cache);
   const Pages values(value_cache, kv_cache_dtype, cache_layout, v_scale, v_scale_cache);
   if (keys.heads == 0 || (keys.width == 0 && !k_scale_cache)) return;
-  const bool is_copy = key.dtype == key_cache.dtype;
+  const bool has_same_dtype = key.dtype == key_cache.dtype;
   with_float_type(key.dtype, [&]<class T> {
     parallel_for(key.size(0), 2 * keys.heads * keys.width, [&](int64_t begin, int64_t end) {
-      write_tokens<T>(key, keys, is_copy, slots, begin, end);
-      write_tokens<T>(value, values, is_copy, slots, begin, end);
+      write_tokens<T>(key, keys, has_same_dtype, slots, begin, end);
+      write_tokens<T>(value, values, has_same_dtype, slots, begin, end);
     });
   });
 }

@@ -13,7 +13,9 @@ __all__ = ["paged_attention"]
 
 
 @triton.jit
-def _find_rows(starts: tl.tuple, tile: tl.tensor, sequences: tl.tensor, group: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+def _find_rows(
+    starts: tl.tuple, tile: tl.tensor, sequences: tl.tensor, group: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
     """The sequence, its first query, their number, and the tile's first row.
 
     Sequence b's tiles begin at starts[b] * group // ROWS + b. That leaves some tiles empty, but needs no prefix sum.
