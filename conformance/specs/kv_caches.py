@@ -65,8 +65,8 @@ def settle_cache(recipe: Recipe, blocks: int) -> Recipe:
     if recipe.cache == "small" or recipe.H * stored_width(recipe) < 8 or blocks > 64:
         return recipe.but(cache="small")
     # Those rows must also stay whole, and scales have no axis between the blocks and the two that would swap.
-    layouts = (f"{scale}_cache.layout" for _, scale in SIDES)
-    return recipe.but(**{name: "sliced" for name in layouts if recipe[name] == "swapped"})
+    of_scales = (f"{scale}_cache.layout" for _, scale in SIDES)
+    return recipe.but(**{name: "sliced" for name in of_scales if recipe[name] == "swapped"})
 
 
 def new_caches(recipe: Recipe, draw: Draw, blocks: int) -> dict[str, Any]:
