@@ -8,10 +8,12 @@ from torch import Tensor
 from kernproof._harness import Case, bounded, require, unit_roundoff
 
 F32 = unit_roundoff(torch.float32)
-_SMALLEST_F32 = 2.0**-149
+_UNDERFLOW = 2.0**-145
+"""Half of float32's last place, and what is lost there may yet be multiplied by a 4-bit code."""
 
 QUANTUM = 2.0**-4
-EXACT_PATTERNS = ("integers", "cancelling")
+CANCELLING = ("cancelling", "climbing")
+EXACT_PATTERNS = ("integers", *CANCELLING)
 """Their terms and bias are multiples of QUANTUM, so short of 2^24 quanta they sum exactly in any order."""
 
 
@@ -43,7 +45,7 @@ def float_product(
     sizes = weight.abs() if sizes is None else sizes
     magnitude = x.abs() @ sizes.T + bias_of(case).abs()
     terms = torch.minimum(x.count_nonzero(dim=1)[:, None], sizes.count_nonzero(dim=1)).double()
-    error = compound(terms * accumulator + roundings) * magnitude + terms * _SMALLEST_F32
+    error = compound(terms * accumulator + roundings) * magnitude + terms * _UNDERFLOW
     if case.recipe["values"] in EXACT_PATTERNS:
         error.masked_fill_(magnitude < QUANTUM / accumulator, 0.0)
     return Product(true, error)
@@ -52,14 +54,10 @@ def float_product(
 def check_product(case: Case, product: Product) -> None:
     """What a NaN or inf takes part in is free, unless the kernel declares that they show."""
     y, true, error = case.got.y, product.true + bias_of(case), product.error
-    if case.conventions["bias"] == "separate" and case.given.bias is not None:
-        limits = torch.finfo(y.dtype)
-        before = product.true.abs() + error
-        error = error + unit_roundoff(y.dtype) * (before + bias_of(case).abs() + 2 * limits.tiny)
-        true = true.masked_fill(before > limits.max, torch.nan).where(true.isfinite(), true)
-        spoiled = ~product.true.isfinite()
-    else:
-        spoiled = ~true.isfinite()
     if "shows_nonfinite" in case.properties:
-        require("y", "must show a NaN or inf that it was computed from", ~(spoiled & y.isfinite()), y, true)
+        require("y", "must show a NaN or inf that it was computed from", true.isfinite() | ~y.isfinite(), y, true)
+    if case.conventions["bias"] == "separate" and case.given.bias is not None:
+        limits, before = torch.finfo(y.dtype), product.true.abs() + error
+        error = error + unit_roundoff(y.dtype) * (before + bias_of(case).abs() + 2 * limits.tiny)
+        true = true.masked_fill(before > limits.max, torch.nan)  # the product alone may overflow
     bounded("y", y, true.where(true.isfinite(), y.double()), error)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kernproof._harness import Draw
-from kernproof.conformance.specs.product_contract import EXACT_PATTERNS
+from kernproof.conformance.specs.product_contract import CANCELLING, EXACT_PATTERNS
 
 SHARED_PATTERNS = ("normal", "extremes", "positive", "sparse_rows", "sparse_weights", *EXACT_PATTERNS, "nonfinite")
 
@@ -20,15 +20,16 @@ def extremes(draw: Draw, rows: int, width: int, low: float, high: float) -> Tens
     return torch.where(is_high, float(high), float(low))
 
 
-def cancel(draw: Draw, x: Tensor, weight: Tensor) -> None:
+def cancel(draw: Draw, x: Tensor, weight: Tensor, pattern: str) -> None:
     """Make all terms but the last few cancel, in place. The sum is then so small that 8 bits show one lost term.
 
-    Signs are either mixed, or such that the sum first climbs as high as it can, which a narrow accumulator forgets.
+    A "climbing" sum first rises as high as it can, where a narrow accumulator loses its last digits.
     """
     half = (x.shape[1] - 1) // 2
-    if draw.integer(0, 1):
-        x.abs_()
-        weight.abs_()
+    for operand in (x, weight):
+        operand[:, 2 * half :].clamp_(-3, 3)
+        if pattern == "climbing" and operand.numel():
+            operand[:, :half] = operand.abs().max() - operand[:, :half].abs() // 2
     partners = draw.permutation(half)
     x[:, half : 2 * half], weight[:, half : 2 * half] = x[:, partners], -weight[:, partners]
 
@@ -36,7 +37,7 @@ def cancel(draw: Draw, x: Tensor, weight: Tensor) -> None:
 def scales(draw: Draw, shape: tuple[int, ...], pattern: str, around: float, spread: str) -> Tensor:
     """float32. `spread` is "even", "wide" (too wide for float16) or "zeros" (as a group of zeros may have)."""
     if pattern in EXACT_PATTERNS:
-        along = (*shape[:-1], 1) if pattern == "cancelling" and shape else shape
+        along = (*shape[:-1], 1) if pattern in CANCELLING and shape else shape
         return draw.powers_of_two(-2, -1, along).expand(shape).float().contiguous()
     values = (0.5 + draw.uniform(shape)) * around
     if spread == "wide":

@@ -12,6 +12,7 @@ from kernproof._harness.fields import Field
 from kernproof._schema import Call, Result
 from kernproof.conformance.specs import product_values as values
 from kernproof.conformance.specs.product_contract import (
+    CANCELLING,
     EXACT_PATTERNS,
     F32,
     Product,
@@ -21,6 +22,7 @@ from kernproof.conformance.specs.product_contract import (
     float_product,
 )
 from kernproof.reference.formats import FORMATS, decode, encode
+from kernproof.reference.quant import pack_nibbles
 from kernproof.reference.quant.products import MAX_INT8_DEPTH, dequantized_fp8, dequantized_int4
 
 _FIELDS: dict[str, Field] = {
@@ -83,8 +85,8 @@ class _Scaled(_Product):
             return codes.abs_() if recipe.values == "positive" else codes
 
         a, b = operand(recipe.M, False), operand(recipe.N, True)
-        if recipe.values == "cancelling":
-            values.cancel(draw, a, b)
+        if recipe.values in CANCELLING:
+            values.cancel(draw, a, b, recipe.values)
         return [a, b]
 
     def rest(
@@ -121,6 +123,7 @@ class ScaledMmInt8(_Scaled):
         "M=16,N=576,K=14336,values=cancelling,bias=yes,then=alone",
         "M=300,N=1100,K=1536,zero_points=each,bias=yes,out_dtype=f32,then=threads",
         "M=9,N=9,K=65536,values=extremes,zero_points=each,out_dtype=f32",
+        "M=17,N=3,K=28672,values=climbing",
         "M=0,N=64,K=64,zero_points=each,bias=yes",
     )
     batched = ("a", "scale_a", "zero_points")
@@ -164,6 +167,7 @@ class ScaledMmFp8(_Scaled):
     fixed = (
         "M=1,N=1536,K=4096,values=integers,out_dtype=f32,then=threads",
         "M=3,N=576,K=7168,values=integers,group_size=128,group_rows=128,out_dtype=f32",
+        "M=17,N=3,K=65536,values=climbing",
         "M=16,N=576,K=7168,values=cancelling,group_size=128,group_rows=128,bias=yes",
         "M=300,N=1100,K=1536,values=integers,group_size=128,group_rows=128,out_dtype=f32,then=threads",
     )
@@ -220,6 +224,7 @@ class MmW4A16(_Product):
     fixed = (
         "M=1,N=1536,K=4096,dtype=f32,values=integers,zero_points=uint8,then=threads",
         "M=3,N=576,K=14336,dtype=f16,values=cancelling,group_size=64",
+        "M=17,N=3,K=65536,dtype=bf16,values=climbing",
         "M=16,N=192,K=576,dtype=bf16,group_size=row,bias=yes",
         "M=300,N=1100,K=1536,dtype=bf16,values=integers,group_size=32,zero_points=uint8,bias=yes,then=threads",
     )
@@ -242,11 +247,11 @@ class MmW4A16(_Product):
             draw, grid, pattern, 0.1, "even" if is_narrow and recipe.spread == "wide" else recipe.spread
         )
         if recipe.scale_signs == "mixed":
-            scales *= draw.signs((N, 1) if pattern == "cancelling" else grid)
+            scales *= draw.signs((N, 1) if pattern in CANCELLING else grid)
         zero_points = draw.bits(grid, torch.uint8) & 15 if recipe.zero_points != "no" else torch.full(grid, 8)
         zeros = zero_points.to(torch.uint8).repeat_interleave(size, dim=1)
         own = pattern in ("positive", "integers", "nonfinite", "outliers", "scaled", "tiny")
-        x = draw.floats((M, K), dtype, pattern if own else "integers" if pattern == "cancelling" else "normal")
+        x = draw.floats((M, K), dtype, pattern if own else "integers" if pattern in CANCELLING else "normal")
         codes = draw.bits((N, K), torch.uint8) & 15
         match pattern:
             case "extremes":
@@ -257,16 +262,16 @@ class MmW4A16(_Product):
                 x *= values.few_places(draw, M, K)
             case "sparse_weights":
                 codes = codes.where(values.few_places(draw, N, K), zeros)
-            case "cancelling":
+            case "cancelling" | "climbing":
                 zero_points = zero_points.clamp(3, 12)
                 steps = draw.integers(-3, 3, (N, K))
-                values.cancel(draw, x, steps)
+                values.cancel(draw, x, steps, pattern)
                 codes = (steps + zero_points.repeat_interleave(size, dim=1)).to(torch.uint8)
             case "weights":
                 weights = draw.floats((N, K), torch.float32, "weights").view(*grid, size)
                 scales = (weights.abs().amax(dim=2) / 7).clamp(min=2.0**-14)
                 codes = ((weights / scales[:, :, None]).round() + 8).to(torch.uint8).view(N, K)
-        arguments = {"x": x, "weight": codes[:, 0::2] | codes[:, 1::2] << 4, "scales": scales.to(scale_dtype)}
+        arguments = {"x": x, "weight": pack_nibbles(codes), "scales": scales.to(scale_dtype)}
         if recipe.zero_points != "no":
             arguments["zero_points"] = zero_points.to(getattr(torch, recipe.zero_points))
         return arguments | self.bias(recipe, draw, dtype)
@@ -281,9 +286,13 @@ class MmW4A16(_Product):
             roundings += 2 * F32
         if conventions["dequantized"] == "input":
             roundings += (1 + (given.scales.dtype != given.x.dtype)) * unit_roundoff(given.x.dtype)
+        lost = 0.0  # of a subnormal x
         if conventions["products"] == "tf32" and given.x.dtype == torch.float32:
-            roundings += 2 * 2.0**-10  # both operands may be truncated
-        check_product(case, float_product(case, given.x.double(), weight, roundings=roundings, sizes=sizes))
+            roundings, lost = roundings + 2 * 2.0**-10, 2.0**-136  # both operands may be truncated
+        if conventions["subnormals"] == "flush":
+            lost = 2.0**-126
+        true, error = float_product(case, given.x.double(), weight, roundings=roundings, sizes=sizes)
+        check_product(case, Product(true, error + lost * (weight.abs() + 2).sum(dim=1) if lost else error))
 
     def from_weights(self, rows: int, columns: int, dtype: str) -> str | None:
         size = next((size for size in (128, 64, 32) if columns % size == 0), "row")

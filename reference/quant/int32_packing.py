@@ -3,6 +3,7 @@
 import torch
 
 from kernproof._schema import INDICES, ArgumentError, Between, Call, OneOf, Result, Tensor, op
+from kernproof.reference.quant.nibbles import pack_nibbles
 
 _NIBBLES = {"gptq": (0, 1, 2, 3, 4, 5, 6, 7), "awq": (0, 4, 1, 5, 2, 6, 3, 7)}
 """The nibble that each of eight neighbouring codes goes to, counted from the lowest."""
@@ -79,6 +80,4 @@ def repack_int4(packed: torch.Tensor, *, source: str = "gptq", perm: torch.Tenso
         codes = unpack_gptq(packed, dim=1)
     else:
         codes = (unpack_awq(packed) if source == "awq" else unpack_gptq(packed)).T
-    if perm is not None:
-        codes = codes[:, perm]
-    return codes[:, 0::2] | codes[:, 1::2] << 4
+    return pack_nibbles(codes if perm is None else codes[:, perm])

@@ -18,6 +18,7 @@ from kernproof._schema import (
 from kernproof._schema.arguments import ValueCheck
 from kernproof.reference.formats import decode, format_of
 from kernproof.reference.quant.groups import Groups
+from kernproof.reference.quant.nibbles import unpack_nibbles
 from kernproof.reference.quant.symmetric import FP8_DTYPES
 
 MAX_INT8_DEPTH = 65536
@@ -142,7 +143,7 @@ def _w4a16_result(call: Call) -> list[Result]:
 
 
 def dequantized_int4(weight: torch.Tensor, scales: torch.Tensor, zero_points: torch.Tensor | None) -> torch.Tensor:
-    codes = torch.stack([weight & 15, weight >> 4], dim=2).flatten(1)
+    codes = unpack_nibbles(weight)
     grouped = codes.view(*scales.shape, codes.shape[1] // max(scales.shape[1], 1)).double()
     grouped -= 8 if zero_points is None else zero_points[:, :, None]
     return grouped.mul_(scales[:, :, None]).flatten(1)
@@ -162,6 +163,7 @@ def dequantized_int4(weight: torch.Tensor, scales: torch.Tensor, zero_points: to
         Convention("dequantized", ("f32", "input"), "the precision of a dequantized weight: float32, or that of x"),
         Convention("zero_point", ("subtracted", "factored"), "whether its share is summed apart, and taken off later"),
         Convention("products", ("f32", "tf32"), "the precision in which float32 operands are multiplied"),
+        Convention("subnormals", ("keep", "flush"), "whether inputs and terms below 2^-126 count as zero"),
         _BIAS,
     ),
     properties=_FLOAT_PROPERTIES,

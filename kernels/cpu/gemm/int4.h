@@ -1,0 +1,89 @@
+// 4-bit codes to floats, in whichever order an instruction set gives them most cheaply. x is put in the same order.
+#pragma once
+
+#include <array>
+
+#include "gemm/tile.h"
+
+namespace kernproof::gemm {
+
+// Turns a chunk of 32 codes (16 bytes) into code - zero point, exactly.
+class Int4Decoder {
+ public:
+  static constexpr int kChunk = 32;
+  static constexpr int kVectors = kChunk / kLanes;
+
+#if defined(KERNPROOF_AVX2)
+  // Which of a chunk's codes comes out at `place`.
+  static constexpr int code_at(int place) {
+    return place / 16 * 16 + place % 4 * 4 + place / 8 % 2 * 2 + place / 4 % 2;
+  }
+
+  // Such small integers are exact in bfloat16, so two byte lookups give them.
+  explicit KERNPROOF_INLINE Int4Decoder(int zero_point) {
+    static constexpr auto kBytes = [] {
+      std::array<std::array<uint8_t, 32>, 2> bytes = {};
+      for (int i = 0; i < 32; ++i) {
+        const auto bits = std::bit_cast<uint32_t>(float(i - 15));
+        bytes[0][i] = uint8_t(bits >> 16), bytes[1][i] = uint8_t(bits >> 24);
+      }
+      return bytes;
+    }();
+    low_ = both_halves(kBytes[0].data() + 15 - zero_point);
+    high_ = both_halves(kBytes[1].data() + 15 - zero_point);
+  }
+
+  KERNPROOF_INLINE void decode(const void* bytes, F32 (&values)[kVectors]) const {
+    const auto codes = __m256i((U32(both_halves(bytes)) >> U32{0, 0, 0, 0, 4, 4, 4, 4}) & 0x0F0F0F0F);
+    const __m256i low = _mm256_shuffle_epi8(low_, codes), high = _mm256_shuffle_epi8(high_, codes);
+    const U32 first = U32(_mm256_unpacklo_epi8(low, high)), second = U32(_mm256_unpackhi_epi8(low, high));
+    values[0] = F32(first << 16), values[1] = F32(first & 0xFFFF0000);
+    values[2] = F32(second << 16), values[3] = F32(second & 0xFFFF0000);
+  }
+
+ private:
+  static KERNPROOF_INLINE __m256i both_halves(const void* from) {
+    return _mm256_broadcastsi128_si256(read_unaligned<__m128i>(from));
+  }
+
+  __m256i low_, high_;
+#else
+  static constexpr int code_at(int place) {
+    return place / (2 * kLanes) * 2 * kLanes + place % kLanes * 2 + place / kLanes % 2;
+  }
+
+  explicit KERNPROOF_INLINE Int4Decoder(int zero_point) : zero_point_(splat(float(zero_point))) {}
+
+  KERNPROOF_INLINE void decode(const void* bytes, F32 (&values)[kVectors]) const {
+    unrolled<kVectors / 2>([&](auto i) KERNPROOF_INLINE_LAMBDA {
+      const I32 pairs = load(static_cast<const uint8_t*>(bytes) + i * kLanes);
+      values[2 * i] = of_low_nibble(pairs), values[2 * i + 1] = of_low_nibble(pairs >> 4);
+    });
+  }
+
+ private:
+  KERNPROOF_INLINE F32 of_low_nibble(I32 codes) const {
+#if defined(KERNPROOF_AVX512)
+    return _mm512_permutexvar_ps(__m512i(codes),
+                                 F32{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} - zero_point_);
+#else
+    return to_floats(codes & 15) - zero_point_;
+#endif
+  }
+
+  F32 zero_point_;
+#endif
+};
+
+// Puts a chunk of floats in the decoder's order. Neither order mixes values from two pairs of vectors.
+KERNPROOF_INLINE void to_decoded_order(float* chunk) {
+  for (int i = 0; i < Int4Decoder::kChunk; i += 2 * kLanes) {
+    const F32 first = load(chunk + i), second = load(chunk + i + kLanes);
+    [&]<int... L>(std::integer_sequence<int, L...>) KERNPROOF_INLINE_LAMBDA {
+      store(chunk + i, __builtin_shufflevector(first, second, Int4Decoder::code_at(L)...));
+      store(chunk + i + kLanes, __builtin_shufflevector(first, second, Int4Decoder::code_at(kLanes + L)...));
+    }(std::make_integer_sequence<int, kLanes>());
+  }
+}
+
+}  // namespace kernproof::gemm

@@ -1,0 +1,144 @@
+// x[M, K] @ weights[N, K].T, for operands that are decoded a cache-sized panel at a time. A `Product` has:
+//
+//   Arithmetic, kChunk       how cells are multiplied, and how many of them are decoded at once (kLanes or more)
+//   rows, columns, depth     M, N, and K in cells, rounded up to whole chunks
+//   streamable               how many of a weight row's first cells `dot` can take; 0 rules it out
+//   read_x(m, start, count, to), read_weights(n, start, count, to)
+//                            whole chunks of a row as cells; their products past K must be zero
+//   prefetch(n, start, count)
+//   dot<Rows>(n, start, count, x, sums)
+//                            adds a weight row's products with x[row * kStreamSpan<Rows> + k] to sums[row]
+//   finish(m, n, count, sums)
+//                            takes the sums of `count` columns of a row, and may read up to a vector past them
+//
+// No sum's order depends on the number of threads.
+#pragma once
+
+#include "gemm/panels.h"
+#include "parallel.h"
+
+namespace kernproof::gemm {
+
+constexpr int64_t round_up(int64_t count, int64_t to) { return ceil_div(count, to) * to; }
+
+KERNPROOF_INLINE void prefetch_bytes(const void* first, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64) __builtin_prefetch(static_cast<const char*>(first) + i);
+}
+
+// How many products cost as much as one element of an elementwise kernel.
+constexpr int kProductsPerElement = 4;
+
+// A few rows: x stays in the first-level cache, and weights go from memory to registers, once.
+constexpr int kMostStreamedRows = 4;
+template <int Rows>
+constexpr int kStreamSpan = 4096 / Rows;
+
+// How far ahead `dot` prefetches: whole rows, so that it lands on what this pass will read, and 2 KiB or more.
+KERNPROOF_INLINE int64_t stream_lookahead(int64_t row_bytes) {
+  return row_bytes >= 2048 ? row_bytes : row_bytes >= 512 ? 4 * row_bytes : 2048;
+}
+
+template <int Rows, class Product>
+void stream_columns(const Product& product, int64_t first, int64_t columns) {
+  using Arithmetic = Product::Arithmetic;
+  using Cell = Arithmetic::Cell;
+  using Sums = Arithmetic::Sums;
+  constexpr int kSpan = kStreamSpan<Rows>;
+  alignas(64) Cell x[Rows * kSpan], tail[Product::kChunk];
+  const int64_t stride = columns + kLanes;
+  const auto totals = std::make_unique<Cell[]>(Rows * stride);
+  for (int64_t start = 0; start < product.depth; start += kSpan) {
+    const int64_t count = std::min<int64_t>(kSpan, product.depth - start);
+    const int64_t direct = std::clamp<int64_t>(product.streamable - start, 0, count);
+    for (int64_t row = 0; row < Rows; ++row) {
+      product.read_x(std::min(row, product.rows - 1), start, count, x + row * kSpan);
+    }
+    for (int64_t column = 0; column < columns; ++column) {
+      Sums sums[Rows] = {};
+      product.template dot<Rows>(first + column, start, direct, x, sums);
+      for (int64_t k = direct; k < count; k += Product::kChunk) {
+        product.read_weights(first + column, start + k, Product::kChunk, tail);
+        for (int i = 0; i < Product::kChunk; i += kLanes) {
+          unrolled<Rows>([&](auto row) KERNPROOF_INLINE_LAMBDA {
+            sums[row] = Arithmetic::accumulate(sums[row], load(x + row * kSpan + k + i), load(tail + i));
+          });
+        }
+      }
+      unrolled<Rows>([&](auto row) KERNPROOF_INLINE_LAMBDA { totals[row * stride + column] += reduce_add(sums[row]); });
+    }
+  }
+  for (int64_t row = 0; row < product.rows; ++row) product.finish(row, first, columns, &totals[row * stride]);
+}
+
+// More rows: a block of x stays in the second-level cache, and meets the weights a strip at a time.
+constexpr int kBlockRows = 128;
+constexpr int kBlockCells = 32768;
+constexpr int kBlockSums = 65536;
+
+// Hands over sums whose lanes are rows, a row at a time.
+template <class Product, class Sums>
+void finish_vector(const Product& product, int64_t row, int64_t rows, int64_t column, int64_t columns, Sums* sums) {
+  alignas(64) typename Product::Arithmetic::Cell lines[kLanes][kStripStride];
+  for (int64_t done = 0; done < columns; done += kStripDepth) {
+    const int64_t count = std::min<int64_t>(kStripDepth, columns - done);
+    for (int64_t n = 0; n < count; n += kLanes) {
+      Sums square[kLanes];
+      unrolled<kLanes>([&](auto i) KERNPROOF_INLINE_LAMBDA { square[i] = sums[done + n + i]; });
+      transpose(square);
+      unrolled<kLanes>([&](auto i) KERNPROOF_INLINE_LAMBDA { store(lines[i] + n, square[i]); });
+    }
+    for (int64_t i = 0; i < rows; ++i) product.finish(row + i, column + done, count, lines[i]);
+  }
+}
+
+// Strips `begin` to `end`, counted across one block of `height` rows after another.
+template <class Product>
+void multiply_blocks(const Product& product, int64_t height, int64_t begin, int64_t end) {
+  using Sums = Product::Arithmetic::Sums;
+  const int64_t strips = ceil_div(product.columns, kStripColumns), share = std::min(end - begin, strips);
+  const int64_t widest = ceil_div(share, ceil_div(share * kStripColumns * height, kBlockSums));
+  const int64_t span = std::min<int64_t>(kBlockCells / height / kStripDepth * kStripDepth, product.depth);
+  const int64_t stride = round_up(widest * kStripColumns, kLanes);
+  const auto sums = scratch<Sums>(height / kLanes * stride);
+  Panels panels(product, height / kLanes, span);
+  while (begin < end) {
+    const int64_t width = std::min({widest, strips - begin % strips, end - begin});
+    const int64_t row = begin / strips * height, rows = std::min(height, product.rows - row);
+    const int64_t column = begin % strips * kStripColumns, vectors = ceil_div(rows, kLanes);
+    const int64_t columns = std::min(width * kStripColumns, product.columns - column);
+    auto rows_of = [&](int64_t v) { return std::min<int64_t>(kLanes, rows - v * kLanes); };
+    std::fill_n(sums.get(), vectors * stride, Sums{});
+    for (int64_t start = 0; start < product.depth; start += span) {
+      const int64_t count = std::min(span, product.depth - start);
+      for (int64_t v = 0; v < vectors; ++v) panels.pack_x(v, row + v * kLanes, rows_of(v), start, count);
+      for (int64_t strip = 0; strip < columns; strip += kStripColumns) {
+        for (int64_t k = 0; k < count; k += kStripDepth) {
+          const int64_t depth = std::min<int64_t>(kStripDepth, count - k);
+          panels.pack_weights(column + strip, column + columns, start + k, depth);
+          panels.multiply(vectors, k, depth, &sums[strip], stride);
+        }
+      }
+    }
+    for (int64_t v = 0; v < vectors; ++v) {
+      finish_vector(product, row + v * kLanes, rows_of(v), column, columns, &sums[v * stride]);
+    }
+    begin += width;
+  }
+}
+
+template <class Product>
+void multiply(const Product& product) {
+  const int64_t rows = product.rows, columns = product.columns, cost = 1 + product.depth / kProductsPerElement;
+  if (rows == 0) return;
+  if (rows <= kMostStreamedRows && product.streamable > 0) {
+    const auto stream = rows == 1   ? stream_columns<1, Product>
+                        : rows == 2 ? stream_columns<2, Product>
+                                    : stream_columns<kMostStreamedRows, Product>;
+    return parallel_for(columns, rows * cost, [&](int64_t begin, int64_t end) { stream(product, begin, end - begin); });
+  }
+  const int64_t height = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), rows > kLanes ? 2 * kLanes : kLanes);
+  parallel_for(ceil_div(rows, height) * ceil_div(columns, kStripColumns), height * kStripColumns * cost,
+               [&](int64_t begin, int64_t end) { multiply_blocks(product, height, begin, end); });
+}
+
+}  // namespace kernproof::gemm

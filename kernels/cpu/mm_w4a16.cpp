@@ -1,0 +1,95 @@
+// mm_w4a16.
+#include "export.h"
+#include "gemm/grouped.h"
+#include "gemm/int4.h"
+#include "gemm/rows.h"
+
+namespace kernproof {
+namespace {
+
+using namespace gemm;
+
+struct Int4Codes {
+  static constexpr int kChunk = Int4Decoder::kChunk;
+  static constexpr int kChunkBytes = kChunk / 2;
+
+  struct Group : Int4Decoder {
+    F32 scale;
+  };
+
+  Int4Codes(const Tensor& weight, const Tensor& scales, const std::optional<Tensor>& zero_points)
+      : matrix(weight),
+        width(2 * weight.size(1)),
+        group_size(width ? width / scales.size(1) : 1),
+        scales_(scales),
+        scale_strides_{scales.stride(0), scales.stride(1)} {
+    if (!zero_points) return;
+    // The first byte of an int32 from 0 to 15 is all of it.
+    static_assert(std::endian::native == std::endian::little);
+    zero_points_ = zero_points->at<uint8_t>();
+    for (int axis : {0, 1}) zero_point_strides_[axis] = zero_points->stride(axis) * zero_points->itemsize;
+  }
+
+  KERNPROOF_INLINE Group group(int64_t n, int64_t index) const {
+    return {Int4Decoder(zero_point(n, index)), splat(scale(n, index))};
+  }
+
+  void read_mixed(int64_t n, int64_t k, float* to) const {
+    const auto bytes = gather_bytes<kChunkBytes>(matrix, n, k / 2);
+    std::fill_n(to, kChunk, 0.0f);
+    for (int64_t i = 0, index = k / group_size; i < kChunk && k + i < width; ++index) {
+      const int zero = zero_point(n, index);
+      const float step = scale(n, index);
+      for (; i < kChunk && k + i < (index + 1) * group_size; ++i) {
+        to[i] = float((bytes[i / 2] >> i % 2 * 4 & 15) - zero) * step;
+      }
+    }
+    to_decoded_order(to);
+  }
+
+  Tensor matrix;
+  int64_t width, group_size;
+
+ private:
+  static constexpr uint8_t kMiddle = 8;
+
+  // The mask keeps the decoder inside its table even if another thread changes a checked zero point.
+  KERNPROOF_INLINE int zero_point(int64_t n, int64_t index) const {
+    return zero_points_[n * zero_point_strides_[0] + index * zero_point_strides_[1]] & 15;
+  }
+  KERNPROOF_INLINE float scale(int64_t n, int64_t index) const {
+    return float_at(scales_, n * scale_strides_[0] + index * scale_strides_[1]);
+  }
+
+  Tensor scales_;
+  const uint8_t* zero_points_ = &kMiddle;
+  int64_t scale_strides_[2], zero_point_strides_[2] = {};
+};
+
+struct W4A16Product : GroupedWeights<Int4Codes> {
+  Tensor x;
+  Output output;
+  int64_t rows = x.size(0);
+
+  void read_x(int64_t m, int64_t start, int64_t count, float* to) const {
+    const int64_t present = std::min(count, x.size(1) - start);
+    read_floats(x, m * x.stride(0) + start * x.stride(1), x.stride(1), present, to);
+    std::fill(to + present, to + count, 0.0f);
+    for (int64_t k = 0; k < count; k += kChunk) to_decoded_order(to + k);
+  }
+
+  void finish(int64_t m, int64_t n, int64_t count, const float* sums) const {
+    output.write(m, n, count, [&](int64_t i) KERNPROOF_INLINE_LAMBDA { return load(sums + i); });
+  }
+};
+
+void mm_w4a16(Tensor x, Tensor weight, Tensor scales, std::optional<Tensor> zero_points, std::optional<Tensor> bias,
+              Tensor y) {
+  multiply(W4A16Product{{Int4Codes(weight, scales, zero_points)}, x, Output(y, bias)});
+}
+
+}  // namespace
+
+KERNPROOF_EXPORT(mm_w4a16)
+
+}  // namespace kernproof

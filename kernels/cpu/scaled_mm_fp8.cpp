@@ -1,0 +1,111 @@
+// scaled_mm_fp8.
+#include "export.h"
+#include "gemm/grouped.h"
+#include "gemm/rows.h"
+
+namespace kernproof {
+namespace {
+
+using namespace gemm;
+
+// Moved into a float16's fields, an fp8 code has its value over `factor`, subnormals included. Being data, this
+// serves all three formats with one copy of the loops, and it takes a third of the operations of formats.h.
+struct AsHalf {
+  int16_t shift;
+  uint16_t fields;
+  uint8_t nan_mask, nan_code;
+  float factor;
+
+  static AsHalf of(DType dtype) {
+    if (dtype == DType::kE5M2) return {0, 0xFF00, 0, 1, 1.0f};  // its NaN and inf are float16's own
+    if (dtype == DType::kE4M3) return {1, 0xBF80, 0x7F, 0x7F, 256.0f};
+    return {1, 0xBF80, 0xFF, 0x80, 128.0f};
+  }
+};
+
+KERNPROOF_INLINE void widen(U16 halves, F32& first, F32& second) {
+  [&]<int... L>(std::integer_sequence<int, L...>) KERNPROOF_INLINE_LAMBDA {
+    const auto low = __builtin_shufflevector(halves, halves, L...);
+    const auto high = __builtin_shufflevector(halves, halves, (kLanes + L)...);
+    first = load(reinterpret_cast<const Half*>(&low)), second = load(reinterpret_cast<const Half*>(&high));
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+class Fp8Codes {
+ public:
+  static constexpr int kChunk = 4 * kLanes;
+  static constexpr int kChunkBytes = kChunk;
+
+  struct Group {
+    AsHalf format;
+    F32 scale;
+
+    // The even codes, then the odd ones. A NaN may change its neighbour too, which is all the same to their sum.
+    KERNPROOF_INLINE void decode(const void* bytes, F32 (&values)[4]) const {
+      const U8 codes = read_unaligned<U8>(bytes);
+      const U16 is_nan = U16((codes & format.nan_mask) == format.nan_code);
+      auto of_high_bytes = [&](U16 pairs) { return U16(I16(pairs) >> (format.shift & 1)) & format.fields; };
+      widen(of_high_bytes(U16(codes) << 8) | is_nan << 8, values[0], values[1]);
+      widen(of_high_bytes(U16(codes)) | is_nan, values[2], values[3]);
+    }
+  };
+
+  Fp8Codes(const Tensor& codes, const Tensor& scales, std::optional<int64_t> size, int64_t rows)
+      : matrix(codes),
+        width(codes.size(1)),
+        group_size(size && scales.rank == 2 && scales.size(1) > 1 ? *size : std::max<int64_t>(width, 1)),
+        format_(AsHalf::of(codes.dtype)),
+        scales_(scales.at<float>()),
+        group_rows_(rows) {
+    for (int axis : {0, 1}) strides_[axis] = scales.rank == 2 && scales.size(axis) > 1 ? scales.stride(axis) : 0;
+  }
+
+  KERNPROOF_INLINE Group group(int64_t n, int64_t index) const { return {format_, splat(scale(n, index))}; }
+
+  void read_mixed(int64_t n, int64_t k, float* to) const {
+    float scales[kChunk] = {};
+    for (int64_t i = 0, index = k / group_size; i < kChunk && k + i < width; ++index) {
+      const float step = scale(n, index);
+      for (; i < kChunk && k + i < (index + 1) * group_size; ++i) scales[i % 2 * kChunk / 2 + i / 2] = step;
+    }
+    F32 values[4];
+    Group{format_, {}}.decode(gather_bytes<kChunk>(matrix, n, k).data(), values);
+    for (int v = 0; v < 4; ++v) store(to + v * kLanes, values[v] * load(scales + v * kLanes));
+  }
+
+  Tensor matrix;
+  int64_t width, group_size;
+
+ private:
+  KERNPROOF_INLINE float scale(int64_t n, int64_t index) const {
+    return scales_[n / group_rows_ * strides_[0] + index * strides_[1]] * format_.factor;
+  }
+
+  AsHalf format_;
+  const float* scales_;
+  int64_t group_rows_, strides_[2];
+};
+
+struct Fp8Product : GroupedWeights<Fp8Codes> {
+  Fp8Codes x;
+  Output output;
+  int64_t rows = x.matrix.size(0);
+
+  void read_x(int64_t m, int64_t start, int64_t count, float* to) const { read_groups(x, m, start, count, to); }
+
+  void finish(int64_t m, int64_t n, int64_t count, const float* sums) const {
+    output.write(m, n, count, [&](int64_t i) KERNPROOF_INLINE_LAMBDA { return load(sums + i); });
+  }
+};
+
+void scaled_mm_fp8(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, std::optional<int64_t> group_size,
+                   int64_t group_rows, std::optional<Tensor> bias, DType, Tensor y) {
+  multiply(
+      Fp8Product{{Fp8Codes(b, scale_b, group_size, group_rows)}, Fp8Codes(a, scale_a, group_size, 1), Output(y, bias)});
+}
+
+}  // namespace
+
+KERNPROOF_EXPORT(scaled_mm_fp8)
+
+}  // namespace kernproof
