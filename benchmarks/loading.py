@@ -57,7 +57,7 @@ def write_larger(source: Path, folder: Path, times: int) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
-def median_seconds(folder: Path, dtype: torch.dtype, rounds: int) -> dict[str, float]:
+def seconds_to_load(folder: Path, dtype: torch.dtype, rounds: int) -> list[list[float]]:
     """In turns, after one round that warms imports and the page cache. Freed memory goes back to the system."""
     samples: dict[str, list[float]] = {loader: [] for loader in LOADERS}
     for _ in range(rounds + 1):
@@ -68,7 +68,7 @@ def median_seconds(folder: Path, dtype: torch.dtype, rounds: int) -> dict[str, f
             model = load(loader, folder, dtype)
             samples[loader].append(time.perf_counter() - started)
             del model
-    return {loader: statistics.median(seconds[1:]) for loader, seconds in samples.items()}
+    return [seconds[1:] for seconds in samples.values()]
 
 
 def _load_when_told(pipe: Any, folder: Path, dtype: torch.dtype) -> None:
@@ -121,10 +121,10 @@ def main() -> None:
             for times, folder in folders.items():
                 label, dtype = f"{name} {times}x:", getattr(torch, name)
                 if options.skip != "time":
-                    ours, theirs = median_seconds(folder, dtype, options.rounds).values()
-                    print(
-                        f"{label} {ours:.3f} s, transformers {theirs:.3f} s, {theirs / ours:.2f}x as fast", flush=True
-                    )
+                    samples = seconds_to_load(folder, dtype, options.rounds)
+                    for kind, pick in (("median", statistics.median), ("best", min)):
+                        ours, theirs = (pick(seconds) for seconds in samples)
+                        print(f"{label} {kind} {ours:.3f} s, transformers {theirs:.3f} s ({theirs / ours:.2f}x)")
                 if options.skip != "memory":
                     peak, model, largest = (each / 1e6 for each in peak_private_bytes(folder, dtype))
                     print(

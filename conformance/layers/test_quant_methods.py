@@ -52,6 +52,7 @@ def rounded(x, method, static):
     "method",
     [
         *(kind("tensor", by) for kind in (W8A8LinearMethod, Fp8LinearMethod) for by in ("token", "tensor", "static")),
+        W8A8LinearMethod("tensor", symmetric=False),
     ],
     ids=str,
 )

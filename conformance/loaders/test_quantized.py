@@ -21,6 +21,7 @@ GROUP = {"strategy": "group", "group_size": 32}
 SCHEMES = {
     "w8a8": (INT8 | CHANNEL, INT8 | TOKEN),
     "w8a8 static": (INT8 | TENSOR, INT8 | TENSOR),
+    "w8a8 with zero points": (INT8 | CHANNEL, INT8 | TOKEN | {"symmetric": False}),
     "fp8": (FP8 | CHANNEL, FP8 | TOKEN),
     "fp8 static": (FP8 | TENSOR, FP8 | TENSOR),
     "fp8 by tensor": (FP8 | TENSOR, FP8 | TENSOR | {"dynamic": True}),
