@@ -58,6 +58,7 @@ class LoadShard(Spec):
         "N=768,K=4096,start=512,unused=64,offset=512,spare=64,dtype=bf16,source=bf16,then=threads",
         "N=1024,K=1792,dim=1,start=1792,dtype=bf16,source=f32,values=ties,then=threads",
         "N=577,K=1531,dtype=f16,source=bf16,values=bits,weight.layout=permuted,then=threads",
+        "N=2049,K=2051,dtype=f32,source=bf16,values=bits,param.layout=unaligned,then=threads",
     )
     typical = tuple(f"N=96,K=64,start=32,offset=64,dtype={dtype},source={dtype}" for dtype in ("f32", "f16", "bf16"))
     benchmarks: ClassVar = {

@@ -69,6 +69,26 @@ struct Window {
   bool is_dense(int64_t columns) const { return column_step == 1 && row_step == columns; }
 };
 
+#if defined(KERNPROOF_AVX2) || defined(KERNPROOF_AVX512)
+// A target this large leaves the cache anyway, and a streaming store need not read its line first.
+constexpr int64_t kStreamingBytes = 16 << 20;
+
+void stream_run(CopyRun run, const char* from, int64_t from_size, char* to, int64_t to_size, int64_t count) {
+  alignas(64) char staged[512];
+  const int64_t step = sizeof staged / to_size;
+  int64_t done = std::min<int64_t>(count, -reinterpret_cast<uintptr_t>(to) % 64 / to_size);
+  run(from, 1, to, 1, done);
+  for (; done + step <= count; done += step) {
+    run(from + done * from_size, 1, staged, 1, step);
+    for (size_t at = 0; at < sizeof staged; at += 32) {
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + done * to_size + at), read_unaligned<__m256i>(staged + at));
+    }
+  }
+  run(from + done * from_size, 1, to + done * to_size, 1, count - done);
+  _mm_sfence();
+}
+#endif
+
 // A transposed source goes through a tile, so that both sides are visited along their cache lines.
 void copy_transposed(const Window& from, const Window& to, int64_t rows, int64_t columns, CopyRun run, CopyRun move) {
   constexpr int64_t kTile = 64;
@@ -98,6 +118,13 @@ void load_shard(Tensor param, Tensor weight, int64_t dim, int64_t start, int64_t
   }
   const CopyRun run = copy_run_for(weight, param);
   const auto copy = [&](int64_t row, int64_t column, int64_t count) {
+#if defined(KERNPROOF_AVX2) || defined(KERNPROOF_AVX512)
+    const bool whole_elements = reinterpret_cast<uintptr_t>(to.first) % to.itemsize == 0;
+    if (count * to.itemsize >= kStreamingBytes / 16 && rows * columns * to.itemsize >= kStreamingBytes &&
+        from.column_step == 1 && to.column_step == 1 && whole_elements) {
+      return stream_run(run, from.at(row, column), from.itemsize, to.at(row, column), to.itemsize, count);
+    }
+#endif
     run(from.at(row, column), from.column_step, to.at(row, column), to.column_step, count);
   };
 
