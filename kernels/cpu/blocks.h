@@ -24,7 +24,7 @@ struct Nvfp4Scaler {
 
   KERNPROOF_INLINE BlockScales operator()(I32 amax) const {
     const float boosted = global_scale * boost;
-    const F32 wanted = min(F32(amax) * boost / E2M1::kMax / boosted, splat(E4M3::kMax));
+    const F32 wanted = min(F32(amax) * (boost / E2M1::kMax) / boosted, splat(E4M3::kMax));
     const I32 is_finite = amax < 0x7F800000, codes = E4M3::encode_in_range(wanted);
     const F32 values = E4M3::decode_finite(codes);
     return {is_finite ? codes : splat(E4M3::kNanCode), is_finite ? values : splat(__builtin_nanf("")),
@@ -70,7 +70,15 @@ KERNPROOF_INLINE F32 fold_magnitudes(const T* from) {
     const F32 a = fold_magnitudes<Block, Vectors / 2>(from),
               b = fold_magnitudes<Block, Vectors / 2>(from + kElements / 2);
     if constexpr (kElements <= Block) return F32(max(Bits(a), Bits(b)));
+#if defined(KERNPROOF_AVX2)
+    // Shuffles across the two halves are slow, so each half is folded by itself until the last step.
+    if constexpr (kElements < kLanes * Block) {
+      return F32(max(Bits(_mm256_shuffle_ps(a, b, 0x88)), Bits(_mm256_shuffle_ps(a, b, 0xDD))));
+    }
+    return F32(max(Bits(_mm256_permute2f128_ps(a, b, 0x21)), Bits(_mm256_blend_ps(a, b, 0xF0))));
+#else
     return F32(max(Bits(every_other<0>(a, b)), Bits(every_other<1>(a, b))));
+#endif
   }
 }
 
@@ -109,7 +117,11 @@ struct RowScales {
     float *const to_values = values.data(), *const to_inverses = inverses.data();
     for (int64_t block = 0; block * Scaler::kBlock < width; block += kLanes) {
       const int64_t start = block * Scaler::kBlock;
-      const BlockScales scales = scaler(block_amax<Scaler::kBlock>(padded_if_short(run + start, width - start, copy)));
+      store(to_values + block, F32(block_amax<Scaler::kBlock>(padded_if_short(run + start, width - start, copy))));
+    }
+    // In a loop of its own, several of these long chains of divisions are under way at once.
+    for (int64_t block = 0; block * Scaler::kBlock < width; block += kLanes) {
+      const BlockScales scales = scaler(I32(load(to_values + block)));
       store(to_codes + block, I32(U32(scales.codes) << 24) >> 24);
       store(to_values + block, scales.values);
       store(to_inverses + block, scales.inverses);

@@ -22,6 +22,9 @@ void unpack(const int8_t* packed, int64_t bytes, bool is_e2m1, int8_t* to) {
   }
 }
 
+// Any NaN becomes one whose low 16 bits are zero, for store_pairs.
+KERNPROOF_INLINE float plain_nan(float value) { return value == value ? value : __builtin_nanf(""); }
+
 struct Groups {
   const Tensor& scales;
   const std::optional<Tensor>& zero_points;
@@ -34,7 +37,7 @@ struct Groups {
     if (scales.dtype == DType::kFloat32) {
       const int64_t band = row / rows;
       for (int64_t i = 0; i < count; ++i) {
-        steps[i] = scales.broadcast<float>(band, i);
+        steps[i] = plain_nan(scales.broadcast<float>(band, i));
         shifts[i] = zero_points ? zero_points->broadcast<int32_t>(band, i) : is_packed ? 8 : 0;
       }
       return;
@@ -52,21 +55,22 @@ struct Groups {
     for (int64_t i = 0; i < count; i += kLanes) {
       const I32 code = load(to + i);
       const F32 value = scales.dtype == DType::kE8M0 ? decode_e8m0(code & 0xFF) : E4M3::decode(code);
-      store(steps.data() + i, is_packed ? value * 0.5f : value);
+      store(steps.data() + i, value == value ? value * (is_packed ? 0.5f : 1.0f) : splat(__builtin_nanf("")));
     }
   }
 };
 
-// A NaN whose low 16 bits are zero, for store_pairs.
-KERNPROOF_INLINE float plain_nan(float value) { return value == value ? value : __builtin_nanf(""); }
-
-template <class Format, class T>
-void scale_row(const int8_t* codes, T* to, const Groups& groups, int64_t size, float global_scale) {
+// `Block` is the size of a group of e2m1 codes, which are too short to leave it open, and otherwise 0.
+template <class Format, class T, int Block = 0>
+void scale_row(const int8_t* codes, T* to, const Groups& groups, int64_t group_size, float global_scale) {
+  const int64_t size = Block ? Block : group_size;
   const float *steps = groups.steps.data(), *shifts = groups.shifts.data();
   for (int64_t group = 0, count = groups.count; group < count; ++group, codes += size, to += size) {
-    const float step = plain_nan(steps[group]), shift = shifts[group];
+    const float step = steps[group], shift = shifts[group];
     auto value_of = [=](I32 code) KERNPROOF_INLINE_LAMBDA {
-      if constexpr (std::is_same_v<Format, Int8>) return (to_floats(code) - shift) * step * global_scale;
+      if constexpr (Block == Nvfp4Scaler::kBlock) return to_floats(code) * step * global_scale;
+      if constexpr (Block == MxScaler::kBlock) return to_floats(code) * step;
+      if constexpr (std::is_same_v<Format, Int8>) return (to_floats(code) - shift) * step;
       return F32(I32(Format::decode(code)) & ~0xFFFF) * step;
     };
     int64_t i = 0;
@@ -91,7 +95,9 @@ void dequant(Tensor codes, Tensor scales, std::optional<Tensor> zero_points, std
   const float factor = global_scale ? *global_scale->at<float>() : 1.0f;
   with_float_type(values.dtype, [&]<class T> {
     auto scale = scale_row<Int8, T>;
-    if (!is_packed && codes.dtype != DType::kInt8) {
+    if (is_packed && in_blocks) {
+      scale = global_scale ? scale_row<Int8, T, Nvfp4Scaler::kBlock> : scale_row<Int8, T, MxScaler::kBlock>;
+    } else if (!is_packed && codes.dtype != DType::kInt8) {
       with_fp8_format(codes.dtype, [&]<class Format> { scale = scale_row<Format, T>; });
     }
     parallel_for(height, width, [&](int64_t begin, int64_t end) {

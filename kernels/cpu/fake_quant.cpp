@@ -16,10 +16,11 @@ struct Values {
     return {-Format::kMax, Format::kMax, Format::kDroppedBits, Format::kSmallestNormal};
   }
 
-  // Saturates. Adding a number whose last place is the spacing lets the adder round.
+  KERNPROOF_INLINE F32 saturate(F32 value) const { return min(max(value, splat(least)), splat(most)); }
+
+  // Adding a number whose last place is the spacing lets the adder round.
   template <bool IsInteger>
   KERNPROOF_INLINE F32 nearest(F32 value) const {
-    value = min(max(value, splat(least)), splat(most));
     const F32 rounder =
         IsInteger ? splat(0x1.8p23f)
                   : F32(max(I32(value) & 0x7F800000, splat(smallest_normal)) + ((dropped_bits << 23) + (1 << 22)));
@@ -39,13 +40,22 @@ KERNPROOF_INLINE void map_two_vectors(const T* run, T* to, Transform transform) 
   }
 }
 
+// With `fits` the scale came from the run's amax: nothing saturates, and the scale itself shows NaN and inf.
 template <bool IsInteger, class T>
-KERNPROOF_INLINE void round_run(const T* run, T* to, int64_t count, Values values, float scale, int64_t ahead) {
+KERNPROOF_INLINE void round_run(const T* run, T* to, int64_t count, Values values, float scale, bool fits,
+                                int64_t ahead) {
   const float inverse = 1.0f / scale;
   auto transform = [=](F32 x) KERNPROOF_INLINE_LAMBDA {
-    return multiply_add(x, F32{}, values.nearest<IsInteger>(x * inverse) * scale);  // x * 0 shows NaN and inf
+    return multiply_add(x, F32{},
+                        values.nearest<IsInteger>(values.saturate(x * inverse)) * scale);  // x * 0 shows NaN and inf
   };
   int64_t i = 0;
+  for (; fits && i + 4 * kLanes <= count; i += 4 * kLanes) {
+    auto in_range = [=](F32 x) KERNPROOF_INLINE_LAMBDA { return values.nearest<IsInteger>(x * inverse) * scale; };
+    prefetch_ahead(run + i, ahead, 4 * kLanes * sizeof(T));
+    map_two_vectors(run + i, to + i, in_range);
+    map_two_vectors(run + i + 2 * kLanes, to + i + 2 * kLanes, in_range);
+  }
   for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
     prefetch_ahead(run + i, ahead, 2 * kLanes * sizeof(T));
     map_two_vectors(run + i, to + i, transform);
@@ -78,7 +88,7 @@ void by_groups(const Tensor& x, const Tensor& y, const Values values, Scaling sc
       Values shifted = values;
       shifted.least -= grid.zero_point;
       shifted.most -= grid.zero_point;
-      round_run<IsInteger>(run, to, count, shifted, grid.scale, ahead);
+      round_run<IsInteger>(run, to, count, shifted, grid.scale, !grouping.is_static && !grouping.both_sides, ahead);
     };
     for_each_group<T, T>(x, y, grouping, choose, apply);
   });
@@ -92,7 +102,7 @@ void round_blocks(const T* run, T* to, int64_t width, const Values values, const
   for (int64_t block = 0; block < width / kBlock; ++block, run += kBlock, to += kBlock) {
     const float inverse = inverses[block], step = steps[block];
     auto transform = [=](F32 x) KERNPROOF_INLINE_LAMBDA {
-      return values.nearest<false>(x * inverse * scaler.boost) * step * scaler.global_scale;
+      return values.nearest<false>(values.saturate(x * inverse * scaler.boost)) * step * scaler.global_scale;
     };
     prefetch_ahead(run, ahead, kBlock * sizeof(T));
     if constexpr (2 * kLanes > kBlock) {
