@@ -80,7 +80,7 @@ class Dequant(Spec):
         true = exact_values(codes, given.scales, given.zero_points, *rest)
         terms = true.abs()
         roundings = (given.dtype != torch.float32) + (given.global_scale is not None)
-        if given.zero_points is not None:
+        if given.zero_points is not None or case.recipe.format == "int4":  # whose zero point is 8 unless given
             terms += 2 * exact_values(torch.zeros_like(codes), given.scales, given.zero_points, *rest).abs()
             roundings += 1
         bounded("values", case.got.values, true, roundings * unit_roundoff(torch.float32) * terms)
