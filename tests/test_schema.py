@@ -139,6 +139,7 @@ def test_imports_keep_to_their_layer():
 import sys, kernproof._pytest_plugin
 assert "torch" not in sys.modules
 import kernproof.reference.ops
-print([name for name in sys.modules if name.startswith(("kernproof._harness", "kernproof.kernels", "kernproof._backends"))])
+above = ("kernproof._harness", "kernproof.kernels", "kernproof._backends")
+print([name for name in sys.modules if name.startswith(above)])
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"

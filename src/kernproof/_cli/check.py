@@ -1,5 +1,7 @@
 """`kernproof check` and `kernproof replay`."""
 
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +11,7 @@ from kernproof._backends import all_backends
 from kernproof._cli import model as model_options
 from kernproof._cli import options
 from kernproof._cli.finish import finish
+from kernproof._cli.parallel import how_many, in_order
 from kernproof._cli.progress import progress
 from kernproof._errors import UsageError
 from kernproof._harness import check as checking
@@ -19,6 +22,7 @@ from kernproof._harness.profiles import effort_of
 from kernproof._harness.results import CheckRow
 from kernproof._harness.session import Examiner, Limits
 from kernproof._harness.spec import parse_line
+from kernproof._harness.subjects import Subject
 from kernproof._report.store import require_writable
 from kernproof._report.terminal import say, show_checks
 from kernproof.conformance.peers import all_peers
@@ -37,6 +41,7 @@ def check(
     profile: options.Profile = None,
     seed: Annotated[int, Option(min=0, max=2**32, metavar="N", help="Another seed gives other cases.")] = 0,
     known: Annotated[list[Path] | None, Option(metavar="FILE", help="A file of known failures.")] = None,
+    jobs: options.Jobs = None,
     json: options.Json = None,
     html: options.Html = None,
     dtype: options.Dtypes = None,
@@ -56,10 +61,10 @@ def check(
     subjects = options.chosen_subjects(backend, impl, declared) or list(
         map(named_subject, [] if peers else all_backends())
     )
-    jobs = [(subject, ops) for subject in subjects]
+    chosen = [(subject, ops) for subject in subjects]
     for each in all_peers() if peers else ():
         if each.op in ops and not each.timed_only:
-            jobs.append((named_subject(PREFIX + each.name), [each.op]))
+            chosen.append((named_subject(PREFIX + each.name), [each.op]))
     profile = profile or ("full" if op else "quick")
     effort_of(profile, "native")
     entries = [entry for path in known or () for entry in read_known(path)]
@@ -68,24 +73,13 @@ def check(
     if model is not None:
         model_options.refuse({"--weights": weights, "--known": known, "--seed": seed, "--allow-offline": allow_offline})
         limits = options.limits(timeout, memory_limit)
-        finish(model_options.check(model, quantize, prompt, jobs, ops if op else [], profile, limits), json, html)
+        finish(model_options.check(model, quantize, prompt, chosen, ops if op else [], profile, limits), json, html)
     if quantize is not None or prompt is not None:
         raise UsageError("--quantize and --prompt need --model")
     checkpoint = _open(weights, allow_offline)
 
-    rows: list[CheckRow] = []
-    with progress(sum(len(names) for _, names in jobs)) as update:
-        for subject, names in jobs:
-            with Examiner(subject, options.limits(timeout, memory_limit), checkpoint) as examiner:
-                for name in names:
-
-                    def advance(done: int, total: int, doing: str = f"{name} on {subject.name}") -> None:
-                        update(doing, len(rows) + done / total)
-
-                    advance(0, 1)
-                    rows.append(
-                        checking.check(examiner, name, checking.Settings(profile, seed, entries, progress=advance))
-                    )
+    settings = checking.Settings(profile, seed, entries)
+    rows = _check_all(chosen, settings, options.limits(timeout, memory_limit), checkpoint, jobs)
     show_checks(sorted(rows, key=lambda row: ops.index(row.op)))
     finish(rows, json, html)
 
@@ -123,6 +117,41 @@ def replay(
             rows += [checking.replay(examiner, recipe) for recipe in recipes]
     show_checks(rows)
     finish(rows, json, html)
+
+
+def _check_all(
+    chosen: list[tuple[Subject, list[str]]],
+    settings: checking.Settings,
+    limits: Limits,
+    checkpoint: Checkpoint | None,
+    jobs: int | None,
+) -> list[CheckRow]:
+    tasks = [(Examiner(subject, limits, checkpoint), ops) for subject, ops in chosen]
+    pairs = [(examiner, op) for examiner, ops in tasks for op in ops]
+    jobs = how_many(jobs, len(pairs))
+    rows: list[CheckRow] = []
+    with progress(len(pairs)) as update, ExitStack() as stack:
+        for examiner, _ in tasks:
+            stack.enter_context(examiner)
+
+        def advance(done: int = 0, total: int = 1) -> None:
+            if len(rows) < len(pairs):
+                examiner, op = pairs[len(rows)]
+                update(f"{op} on {examiner.subject.name}", len(rows) + done / total)
+
+        def task(index: int) -> CheckRow:
+            # A worker serves one op of its subject after another, and ends when the next subject's turn comes.
+            examiner, op = pairs[index]
+            for other, _ in tasks:
+                if other is not examiner:
+                    other.worker.stop()
+            return checking.check(examiner, op, replace(settings, progress=advance) if jobs == 1 else settings)
+
+        advance()
+        for row in in_order(task, len(pairs), jobs):
+            rows.append(row)
+            advance()
+    return rows
 
 
 def _open(weights: str | None, allow_offline: bool) -> Checkpoint | None:

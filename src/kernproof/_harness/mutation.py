@@ -26,14 +26,16 @@ from kernproof.conformance.mutants import Variant
 
 @dataclass(frozen=True)
 class Outcome:
-    variant: Variant
+    op: str
+    name: str
+    is_right: bool
     rows: list[CheckRow]
     """One per seed."""
     allclose_passes: bool
 
     @property
     def is_as_it_should_be(self) -> bool:
-        return all(row.status == "pass" if self.variant.is_right else row.failed for row in self.rows)
+        return all(row.status == "pass" if self.is_right else row.failed for row in self.rows)
 
 
 def variant_subject(variant: Variant) -> Subject:
@@ -47,7 +49,8 @@ def check_variant(variant: Variant, profile: str, seed: int) -> CheckRow:
 
 
 def measure(variant: Variant, profile: str, seeds: Sequence[int]) -> Outcome:
-    return Outcome(variant, [check_variant(variant, profile, seed) for seed in seeds], _allclose_passes(variant))
+    rows = [check_variant(variant, profile, seed) for seed in seeds]
+    return Outcome(variant.op, variant.name, variant.is_right, rows, variant.is_right or _allclose_passes(variant))
 
 
 def _allclose_passes(variant: Variant) -> bool:
