@@ -33,15 +33,24 @@ def allow(arguments: Iterable[tuple[str, Any]]) -> None:
 def install() -> None:
     builder = interpreter.InterpreterBuilder
     load, store = builder.create_masked_load, builder.create_masked_store
+    semantic_load, has_other = interpreter.interpreter_semantic.load, False
+
+    def load_noting_other(pointers: Any, mask: Any, other: Any, *rest: Any, **options: Any) -> Any:
+        nonlocal has_other
+        has_other = other is not None
+        return semantic_load(pointers, mask, other, *rest, **options)
 
     def masked_load(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
         _check("load", pointers, mask)
+        if other is None and has_other:  # Triton tests `other` for truth, and drops an interpreted lone zero
+            other = from_wide(np.zeros(pointers.data.shape), pointers.get_element_ty())
         return load(self, pointers, mask, other if mask.data.all() else _filler(pointers, other), *rest)
 
     def masked_store(self: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
         _check("store", pointers, mask)
         return store(self, pointers, value, mask, *rest)
 
+    interpreter.interpreter_semantic.load = load_noting_other
     builder.create_masked_load = masked_load
     builder.create_masked_store = masked_store
     builder.create_atomic_rmw = _checked_atomic(builder.create_atomic_rmw)
