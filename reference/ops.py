@@ -1,5 +1,6 @@
 """Every op's reference, under the names of `kernproof.ops`. Listing an op here is what adds it to kernproof."""
 
+from kernproof.reference.fake_quant import fused_moe
 from kernproof.reference.kv_cache import kv_gather, kv_write, paged_attention
 from kernproof.reference.loaders import load_shard, scatter_embeddings
 from kernproof.reference.logits import (
@@ -32,6 +33,7 @@ __all__ = [
     "ban_bad_words",
     "dequant",
     "fake_quant",
+    "fused_moe",
     "kv_gather",
     "kv_write",
     "load_shard",

@@ -23,6 +23,7 @@ from kernproof.reference.layers.methods import LinearMethodBase, QuantizationCon
 from kernproof.reference.layers.mla import MLAAttention
 from kernproof.reference.layers.moe import FusedMoE, SharedFusedMoE
 from kernproof.reference.layers.moe_method import UnquantizedFusedMoEMethod
+from kernproof.reference.layers.moe_quantized import WeightOnlyFusedMoEMethod
 from kernproof.reference.layers.norm import RMSNorm
 from kernproof.reference.layers.parallel_state import (
     as_rank,
@@ -72,6 +73,7 @@ __all__ = [
     "VocabParallelEmbedding",
     "W4A16LinearMethod",
     "W8A8LinearMethod",
+    "WeightOnlyFusedMoEMethod",
     "allocate_kv_caches",
     "as_rank",
     "destroy_model_parallel",

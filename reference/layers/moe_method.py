@@ -16,6 +16,25 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
+def gated(gate_up: torch.Tensor, activation: str) -> torch.Tensor:
+    gate, up = gate_up.tensor_split(2, dim=-1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def mix_experts(
+    x: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    run: Callable[[int, torch.Tensor], torch.Tensor],
+) -> torch.Tensor:
+    """The weighted sum of `run(expert, its rows of x)` over the experts that have tokens, in at least float32."""
+    total = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+    for expert in topk_ids[topk_ids >= 0].unique().tolist():
+        tokens, choice = torch.where(topk_ids == expert)
+        total.index_add_(0, tokens, run(expert, x[tokens]) * topk_weights[tokens, choice, None].to(total.dtype))
+    return total.to(x.dtype)
+
+
 class UnquantizedFusedMoEMethod:
     def create_weights(
         self,
@@ -36,10 +55,11 @@ class UnquantizedFusedMoEMethod:
 
     def apply(self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor) -> torch.Tensor:
         """The weighted sum of each token's experts. `topk_ids` count this rank's experts; -1 is one held elsewhere."""
-        total = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
-        for expert in range(len(layer.w13_weight)):
-            tokens, choice = torch.where(topk_ids == expert)
-            gate, up = linear(x[tokens], layer.w13_weight[expert]).chunk(2, dim=-1)
-            output = linear(ACTIVATIONS[layer.activation](gate) * up, layer.w2_weight[expert])
-            total = total.index_add(0, tokens, output * topk_weights[tokens, choice, None])
-        return total.to(x.dtype)
+        w13, w2, activation = layer.w13_weight, layer.w2_weight, layer.activation
+        needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in (x, w13, w2, topk_weights))
+        if needs_gradient or x.dtype == torch.float64:  # the op has neither
+            return mix_experts(
+                x, topk_weights, topk_ids, lambda at, rows: linear(gated(linear(rows, w13[at]), activation), w2[at])
+            )
+        options = {} if activation == "silu" else {"activation": activation}
+        return layer.ops.fused_moe(x, w13, w2, topk_weights, topk_ids, **options)

@@ -1,0 +1,158 @@
+"""fused_moe in plain torch. Each fault replaces one step of a right kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, linear
+
+from kernproof._backends import declare
+from kernproof.conformance.mutants import right, slips, wrong
+from kernproof.reference.layers.moe_method import ACTIVATIONS
+
+Pair = tuple[Tensor, Tensor]
+
+
+def _values(codes: Tensor) -> Tensor:
+    if codes.dtype != torch.uint8:
+        return codes.float()
+    return torch.stack([codes & 15, codes >> 4], dim=2).flatten(1).float() - 8
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    return x @ weight.T
+
+
+@dataclass(frozen=True)
+class Steps:
+    inputs: Callable[[Tensor], Tensor] = lambda x: x
+    routing: Callable[[Tensor, Tensor, int], Pair] = lambda weights, ids, experts: (weights, ids)
+    rows: Callable[[Tensor], Tensor] = lambda pairs: pairs
+    expert: Callable[[Tensor, int], Tensor] = lambda weights, index: weights[index]
+    scales: Callable[[Tensor, int], Tensor] = lambda scales, index: scales[index]
+    values: Callable[[Tensor], Tensor] = _values
+    first: Callable[[Tensor, Tensor], Tensor] = _product
+    halves: Callable[[Tensor], Any] = lambda gate_up: gate_up.chunk(2, dim=1)
+    activation: Callable[[str], Any] = ACTIVATIONS.__getitem__
+    second: Callable[[Tensor, Tensor], Tensor] = _product
+    add: Callable[[Tensor, Tensor, Tensor], Any] = lambda total, tokens, part: total.index_add_(0, tokens, part)
+
+    def weight(self, weights: Tensor, scales: Tensor | None, index: int, group_rows: int) -> Tensor:
+        values = self.values(self.expert(weights, index))
+        if scales is None:
+            return values
+        steps = self.scales(scales, index)[torch.arange(len(values)) // group_rows]
+        return values * steps.repeat_interleave(values.shape[1] // steps.shape[1], dim=1)
+
+
+def _kernel(steps: Steps) -> Callable[..., Tensor]:
+    def run(
+        x: Tensor,
+        w13: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        activation: str = "silu",
+        w13_scale: Tensor | None = None,
+        w2_scale: Tensor | None = None,
+        group_rows: int = 1,
+    ) -> Tensor:
+        weights, ids = steps.routing(topk_weights.float(), topk_ids.long(), len(w13))
+        inputs, total = steps.inputs(x).float(), torch.zeros(x.shape)
+        for expert in ids[ids >= 0].unique().tolist():
+            tokens, choice = steps.rows((ids == expert).nonzero()).T
+            gate, up = steps.halves(steps.first(inputs[tokens], steps.weight(w13, w13_scale, expert, group_rows)))
+            part = steps.second(steps.activation(activation)(gate) * up, steps.weight(w2, w2_scale, expert, group_rows))
+            steps.add(total, tokens, part * weights[tokens, choice, None])
+        return total.to(x.dtype)
+
+    return run
+
+
+def _up_to(depth: Callable[[int], int]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda x, weight: x[:, : depth(x.shape[1])] @ weight[:, : depth(x.shape[1])].T
+
+
+def _summed_in_bfloat16(x: Tensor, weight: Tensor) -> Tensor:
+    total = torch.zeros(len(x), len(weight))
+    for left, right_part in zip(x.split(64, dim=1), weight.split(64, dim=1), strict=True):
+        total = (total + left @ right_part.T).bfloat16().float()
+    return total
+
+
+def _overflowing_silu(gate: Tensor) -> Tensor:
+    return gate * gate.exp() / (1 + gate.exp())
+
+
+_FAULTS = {
+    "minus_one_is_the_last_expert": Steps(routing=lambda weights, ids, experts: (weights, ids % experts)),
+    "stops_at_the_first_minus_one": Steps(
+        routing=lambda weights, ids, _: (weights, ids.masked_fill((ids < 0).cumsum(1) > 0, -1))
+    ),
+    "renormalizes_the_weights": Steps(routing=lambda weights, ids, _: (weights / weights.sum(1, keepdim=True), ids)),
+    "skips_small_weights": Steps(routing=lambda weights, ids, _: (weights * (weights.abs() > 0.01), ids)),
+    "expert_ids_in_a_byte": Steps(routing=lambda weights, ids, _: (weights, ids.where(ids < 0, ids % 256))),
+    "at_most_8_experts_a_token": Steps(routing=lambda weights, ids, _: (weights[:, :8], ids[:, :8])),
+    "idle_experts_shift_the_rest": Steps(
+        routing=lambda weights, ids, _: (
+            weights,
+            ids.where(ids < 0, torch.searchsorted(ids[ids >= 0].unique(), ids.contiguous())),
+        )
+    ),
+    "an_expert_holds_256_tokens": Steps(rows=lambda pairs: pairs[:256]),
+    "repeated_experts_count_once": Steps(
+        add=lambda total, tokens, part: total.index_put_((tokens,), total[tokens] + part)
+    ),
+    "ignores_the_token_stride": Steps(inputs=slips.as_if_contiguous),
+    "ignores_the_expert_stride": Steps(expert=lambda weights, index: slips.as_if_contiguous(weights)[index]),
+    "offsets_in_32_bits": Steps(expert=slips.row_by_32_bit_offset),
+    "first_product_skips_the_tail": Steps(first=_up_to(lambda depth: depth // 8 * 8)),
+    "second_product_stops_at_8192": Steps(second=_up_to(lambda depth: 8192)),
+    "sums_in_bfloat16": Steps(first=_summed_in_bfloat16),
+    "gate_and_up_swapped": Steps(halves=lambda gate_up: gate_up.chunk(2, dim=1)[::-1]),
+    "gelu_is_always_approximate": Steps(
+        activation=lambda name: partial(gelu, approximate="tanh") if name == "gelu" else ACTIVATIONS[name]
+    ),
+    "silu_overflows": Steps(activation=lambda name: _overflowing_silu if name == "silu" else ACTIVATIONS[name]),
+    "one_token_s_nan_spreads": Steps(
+        add=lambda total, tokens, part: total.index_add_(0, tokens, part + 0 * part.sum(0))
+    ),
+    "scales_of_expert_zero": Steps(scales=lambda scales, index: scales[0]),
+    "scale_of_the_first_group": Steps(scales=lambda scales, index: scales[index, :, :1]),
+    "high_nibble_first": Steps(
+        values=lambda codes: _values(codes >> 4 | codes << 4 if codes.dtype == torch.uint8 else codes)
+    ),
+}
+
+for _name, _steps in _FAULTS.items():
+    wrong("fused_moe", _name)(_kernel(_steps))
+right("fused_moe", "in_float32")(declare(conventions={"intermediates": "f32"})(_kernel(Steps())))
+
+
+@right("fused_moe")
+def rounds_at_every_step(x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+    def product(rows: Tensor, weight: Tensor) -> Tensor:
+        return linear(rows.float(), weight.float()).to(x.dtype)
+
+    parts = x.new_zeros(*topk_ids.shape, x.shape[1])
+    for expert in set(topk_ids.flatten().tolist()) - {-1}:
+        tokens, choice = torch.where(topk_ids == expert)
+        gate, up = product(x[tokens], w13[expert]).chunk(2, dim=1)
+        parts[tokens, choice] = product(gate * gate.sigmoid() * up, w2[expert])
+    return (parts * topk_weights.to(x.dtype)[..., None]).sum(dim=1)
+
+
+@right("fused_moe")
+@declare(conventions={"expert_sum": "input"})
+def weighs_the_hidden_values(x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+    y = x.new_zeros(x.shape)
+    for weights, ids in zip(topk_weights.T, topk_ids.T, strict=True):
+        for expert in set(ids.tolist()) - {-1}:
+            chosen = ids == expert
+            gate, up = linear(x[chosen].float(), w13[expert].float()).chunk(2, dim=1)
+            hidden = (gate / (1 + (-gate).exp()) * up * weights[chosen, None]).to(x.dtype)
+            y[chosen] += linear(hidden.float(), w2[expert].float()).to(x.dtype)
+    return y

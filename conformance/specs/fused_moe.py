@@ -1,0 +1,168 @@
+"""fused_moe."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from kernproof._harness import Case, Choice, Draw, FloatType, Recipe, Size, Spec, Traffic, bounded, require
+from kernproof._schema import Call, Result
+from kernproof.conformance.specs import product_values
+from kernproof.conformance.specs.moe_bound import true_and_error
+
+_SPARSE_GATES = ("sparse", "saturated", "faint")
+_BYTES = {"int8": 1, "fp8": 1, "int4": 0.5}
+_MODEL = "H=2048,I=1024,E=8,K=2,dtype=bf16"
+
+
+class FusedMoe(Spec):
+    name = "fused_moe"
+    fields: ClassVar = {
+        "T": Size(16385, usual=12, interpreted=130),
+        "H": Size(8192, least=1, usual=70, interpreted=600),
+        "I": Size(16384, least=1, usual=50, interpreted=600),
+        "E": Size(512, least=1, usual=5, interpreted=33),
+        "K": Size(16, least=1, usual=3),
+        "dtype": FloatType(),
+        "values": Choice("normal", "positive", *_SPARSE_GATES, "few_hidden", "cancelling", "nonfinite", "weights"),
+        "routing": Choice("even", "same", "skewed", "holes", "repeated"),
+        "topk_weights": Choice("normalized", "free", "narrow"),
+        "index": Choice("int32", "int64"),
+        "activation": Choice("silu", "gelu", "gelu_tanh", option="activation"),
+        "experts": Choice("plain", *_BYTES, option="w13_scale"),
+        "group_size": Choice("row", 32, 128, 16, 6),
+        "group_rows": Choice(1, 128, 5, option="group_rows"),
+    }
+    fixed = (
+        "T=1,H=2048,I=256,E=4,K=4,dtype=bf16,values=cancelling,then=threads",
+        "T=600,H=256,I=160,E=8,K=1,dtype=f32,routing=same,then=threads",
+        "T=300,H=192,I=96,E=3,K=3,dtype=f32,values=positive,routing=repeated,then=threads",
+        "T=64,H=128,I=32,E=256,K=8,dtype=f16,values=sparse,routing=skewed",
+        "T=9,H=7168,I=128,E=2,K=2,dtype=bf16,values=cancelling,experts=fp8,group_size=128,group_rows=128",
+        "T=5,H=128,I=14336,E=1,K=1,dtype=f32,values=few_hidden,experts=int4,group_size=128",
+    )
+    typical = tuple(f"T={T},H=128,I=64,E=8,K=2,dtype={dtype}" for T in (1, 33) for dtype in ("f16", "bf16"))
+    benchmarks: ClassVar = {
+        "16x8-experts": f"T=16,{_MODEL}",
+        "512x8-experts": f"T=512,{_MODEL}",
+        "16x64-experts": "T=16,H=1024,I=256,E=64,K=8,dtype=bf16",
+        "16x8-experts-int4": f"T=16,{_MODEL},experts=int4,group_size=128",
+    }
+
+    def settle(self, recipe: Recipe) -> Recipe:
+        if recipe.experts == "plain" or recipe.values == "weights":
+            recipe = recipe.but(experts="plain", group_size="row", group_rows=1)
+        step = 2 if recipe.experts == "int4" else 1
+        step = step if recipe.group_size == "row" else recipe.group_size
+        return recipe.but(K=min(recipe.K, recipe.E), **{name: -(-recipe[name] // step) * step for name in "HI"})
+
+    def work(self, recipe: Recipe) -> int:
+        pairs, expert = recipe.T * recipe.K, recipe.H * recipe.I
+        per_pair = recipe.H + 2 * recipe.I + expert // 64
+        return recipe.E * expert + pairs * per_pair // 2 + 128 * min(recipe.E, pairs)
+
+    def traffic(self, recipe: Recipe) -> Traffic:
+        pairs, expert, itemsize = recipe.T * recipe.K, 3 * recipe.H * recipe.I, recipe.torch_dtype().itemsize
+        busy = recipe.K if recipe.routing == "same" else recipe.E * (1 - (1 - recipe.K / recipe.E) ** recipe.T)
+        weights = int(busy * expert * _BYTES.get(recipe.experts, itemsize))
+        return Traffic(weights + 2 * recipe.T * recipe.H * itemsize, 2 * pairs * expert)
+
+    def from_weights(self, rows: int, columns: int, dtype: str) -> str | None:
+        return f"T=5,H={columns},I={rows // 2},dtype={dtype},values=weights" if rows > 1 and columns <= 8192 else None
+
+    def accept(self, given: Call, results: Sequence[Tensor], wanted: Sequence[Result]) -> Sequence[Tensor]:
+        """A kernel may leave its result in float32."""
+        return [results[0].to(wanted[0].dtype)] if results[0].dtype == torch.float32 else results
+
+    def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
+        pattern, dtype = recipe.values, recipe.torch_dtype()
+        own = {"positive": "positive", "nonfinite": "nonfinite", "cancelling": "integers"}.get(pattern, "normal")
+        x = draw.floats((recipe.T, recipe.H), dtype, own)
+        arguments = {"x": x, **_routing(recipe, draw)}
+        for name, (units, size) in {"w13": _gate_up(recipe, draw, x), "w2": _down(recipe, draw)}.items():
+            arguments |= _stored(recipe, draw, name, units.unflatten(0, (recipe.E, -1)), size)
+        return arguments | {
+            name: recipe[name] for name in ("activation", "group_rows") if recipe[name] not in ("silu", 1)
+        }
+
+    def judge(self, case: Case) -> None:
+        """A token's NaN or inf must stay in its own row, where it is free unless the kernel declares that it shows."""
+        y, (true, error) = case.got.y, true_and_error(case)
+        if "shows_nonfinite" in case.properties:
+            require("y", "must show a NaN or inf that it was computed from", true.isfinite() | ~y.isfinite(), y, true)
+        bounded("y", y, true.where(true.isfinite(), y.double()), error.nan_to_num(0.0))
+
+
+def _routing(recipe: Recipe, draw: Draw) -> dict[str, Tensor]:
+    """ "same" sends all tokens to the same experts, and "skewed" leaves the later or the earlier ones few or none."""
+    shape = (recipe.T, recipe.K)
+    merit = draw.uniform((1 if recipe.routing == "same" else recipe.T, recipe.E)).expand(recipe.T, -1)
+    if recipe.routing == "skewed":
+        merit = merit + torch.arange(recipe.E) * (draw.signs((1,)) * 2 / recipe.E)
+    ids = merit.argsort(dim=1, stable=True)[:, : recipe.K].clone()
+    if recipe.routing == "repeated":
+        ids = ids[:, :1].where(draw.chance(0.5, shape), ids)
+    if recipe.routing == "holes":
+        ids.masked_fill_(draw.chance(0.3, shape) | draw.chance(0.2, (recipe.T, 1)), -1)
+    weights = draw.uniform(shape) + 0.125
+    if recipe.topk_weights == "free":
+        weights *= draw.among([2.5, 2.5, 1.0, -1.0, 2.0**-6], shape)
+    else:
+        weights /= weights.sum(dim=1, keepdim=True)
+    dtype = recipe.torch_dtype() if recipe.topk_weights == "narrow" else torch.float32
+    return {"topk_weights": weights.to(dtype), "topk_ids": ids.to(getattr(torch, recipe.index))}
+
+
+def _gate_up(recipe: Recipe, draw: Draw, x: Tensor) -> tuple[Tensor, float]:
+    """(numbers within +-3.5, what to scale them by). The error bound of a dense sum would hide one lost term."""
+    shape = (recipe.E * 2 * recipe.I, recipe.H)
+    if recipe.values == "weights":
+        return draw.floats(shape, torch.float32, "weights"), 1.0
+    if recipe.values == "cancelling":
+        units = draw.integers(-2, 2, shape).float()
+        product_values.cancel(draw, x, units, recipe.values)
+        return units, 0.25
+    units = draw.normal(shape)
+    if recipe.values in (*_SPARSE_GATES, "few_hidden"):
+        units *= product_values.few_places(draw, *shape)
+        if recipe.values == "few_hidden":
+            units.view(recipe.E, 2, recipe.I, -1)[:, 1] *= product_values.few_places(draw, recipe.E, recipe.I)[
+                ..., None
+            ]
+        return units, {"saturated": 16.0, "faint": 2.0**-5}.get(recipe.values, 1.0)
+    return (units.abs_(), 0.25 / recipe.H) if recipe.values == "positive" else (units, recipe.H**-0.5)
+
+
+def _down(recipe: Recipe, draw: Draw) -> tuple[Tensor, float]:
+    units = draw.normal((recipe.E * recipe.H, recipe.I))
+    if recipe.values in (*_SPARSE_GATES, "cancelling"):
+        # Saturated gates, times ups as large, must not overflow float16 on the way.
+        return units * product_values.few_places(draw, *units.shape), 2.0**-6 if recipe.values == "saturated" else 0.5
+    if recipe.values == "few_hidden":
+        return units, 0.5
+    return (units.abs_(), 1 / recipe.I) if recipe.values == "positive" else (units, recipe.I**-0.5)
+
+
+def _stored(recipe: Recipe, draw: Draw, name: str, units: Tensor, size: float) -> dict[str, Tensor]:
+    if recipe.experts == "plain":
+        return {name: units.mul_(size).to(recipe.torch_dtype())}
+    is_exact = recipe.values == "cancelling" and name == "w13"
+    stretch = 1 if is_exact else {"int8": 48, "fp8": 128, "int4": 3}[recipe.experts]
+    units *= stretch
+    if recipe.experts == "fp8":
+        codes = units.to(torch.float8_e4m3fn)
+    elif recipe.experts == "int8":
+        codes = units.round_().clamp_(-128, 127).to(torch.int8)
+    else:
+        nibbles = units.round_().clamp_(-8, 7).add_(8).to(torch.uint8)
+        codes = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+    rows, width = units.shape[1:]
+    grid = (
+        recipe.E,
+        math.ceil(rows / recipe.group_rows),
+        1 if recipe.group_size == "row" else width // recipe.group_size,
+    )
+    scales = product_values.scales(draw, grid, "cancelling" if is_exact else "normal", size / stretch, "even")
+    return {name: codes, f"{name}_scale": scales}

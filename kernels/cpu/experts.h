@@ -1,0 +1,142 @@
+// One expert's matrix, plain or quantized, as the weights of a gemm `Product`.
+#pragma once
+
+#include "gemm/grouped.h"
+#include "gemm/int4.h"
+#include "gemm/rows.h"
+
+namespace kernproof::gemm {
+
+inline Tensor expert_of(const Tensor& stacked, int64_t expert) {
+  Tensor matrix = stacked;
+  matrix.bytes += expert * stacked.stride(0) * stacked.itemsize;
+  matrix.rank = 2, ++matrix.sizes, ++matrix.strides;
+  return matrix;
+}
+
+struct Expert {
+  Tensor matrix, scales;
+  int64_t group_rows;
+};
+
+template <class T>
+struct PlainWeights {
+  using Arithmetic = Floats;
+  static constexpr int kChunk = 32;
+
+  explicit PlainWeights(const Expert& expert) : matrix(expert.matrix) {}
+
+  Tensor matrix;
+  int64_t width = matrix.size(1), columns = matrix.size(0), depth = round_up(width, kChunk);
+  int64_t streamable = matrix.stride(1) == 1 ? width / kChunk * kChunk : 0;
+
+  static void reorder(float*) {}
+
+  void read_weights(int64_t n, int64_t start, int64_t count, float* to) const {
+    const T* const from = matrix.at<T>(n, start);
+    const int64_t present = std::min(count, width - start), stride = matrix.stride(1);
+    int64_t i = 0;
+    for (; stride == 1 && i + kChunk <= present; i += kChunk) {
+      unrolled<kChunk / kLanes>(
+          [&](auto v) KERNPROOF_INLINE_LAMBDA { store(to + i + v * kLanes, load(from + i + v * kLanes)); });
+    }
+    for (; i < count; ++i) to[i] = i < present ? to_float(from[i * stride]) : 0.0f;
+  }
+
+  void prefetch(int64_t n, int64_t start, int64_t count) const {
+    prefetch_bytes(matrix.at<T>(n, start), count * sizeof(T));
+  }
+
+  template <int Rows>
+  KERNPROOF_INLINE void dot(int64_t n, int64_t start, int64_t count, const float* x, F32 (&sums)[Rows]) const {
+    const T* const from = matrix.at<T>(n, start);
+    const int64_t ahead = stream_lookahead(matrix.stride(0) * sizeof(T));
+    F32 partial[2 * Rows] = {};
+    for (int64_t k = 0; k < count; k += kChunk) {
+      prefetch_bytes(reinterpret_cast<const char*>(from + k) + ahead, kChunk * sizeof(T));
+      unrolled<kChunk / kLanes>([&](auto v) KERNPROOF_INLINE_LAMBDA {
+        const F32 values = load(from + k + v * kLanes);
+        unrolled<Rows>([&](auto row) KERNPROOF_INLINE_LAMBDA {
+          F32& sum = partial[2 * row + v % 2];
+          sum = multiply_add(load(x + row * kStreamSpan<Rows> + k + v * kLanes), values, sum);
+        });
+      });
+    }
+    unrolled<Rows>([&](auto row) KERNPROOF_INLINE_LAMBDA { sums[row] += partial[2 * row] + partial[2 * row + 1]; });
+  }
+};
+
+// A decoder turns a chunk of 32 codes into their values over kFactor, in the order that `reorder` gives.
+struct Int8Chunks {
+  static constexpr int kBytes = 32;
+  static constexpr float kFactor = 1;
+  static void reorder(float*) {}
+
+  KERNPROOF_INLINE void decode(const void* bytes, F32 (&values)[32 / kLanes]) const {
+    unrolled<32 / kLanes>([&](auto v) KERNPROOF_INLINE_LAMBDA {
+      values[v] = to_floats(load(static_cast<const int8_t*>(bytes) + v * kLanes));
+    });
+  }
+};
+
+// Moved into a float16's fields, an e4m3fn code has its value over 256, subnormals included.
+struct E4M3Chunks {
+  static constexpr int kBytes = 32;
+  static constexpr float kFactor = 256;
+  static void reorder(float*) {}
+
+  KERNPROOF_INLINE void decode(const void* bytes, F32 (&values)[32 / kLanes]) const {
+    unrolled<16 / kLanes>([&](auto v) KERNPROOF_INLINE_LAMBDA {
+      const U16 codes = U16(Words::cells_of_weights(static_cast<const int8_t*>(bytes) + 2 * v * kLanes));
+      const auto halves =
+          std::bit_cast<std::array<Half, 2 * kLanes>>(U16((codes << 7 & 0xBF80) | U16((codes & 0x7F) == 0x7F)));
+      values[2 * v] = load(halves.data()), values[2 * v + 1] = load(halves.data() + kLanes);
+    });
+  }
+};
+
+struct Int4Chunks : Int4Decoder {
+  static constexpr int kBytes = 16;
+  static constexpr float kFactor = 1;
+  static void reorder(float* chunk) { to_decoded_order(chunk); }
+
+  KERNPROOF_INLINE Int4Chunks() : Int4Decoder(8) {}
+};
+
+template <class Decoder>
+struct ExpertCodes {
+  static constexpr int kChunk = 32;
+  static constexpr int kChunkBytes = Decoder::kBytes;
+
+  struct Group : Decoder {
+    F32 scale;
+  };
+
+  Tensor matrix, scales;
+  int64_t group_rows;
+  int64_t width = matrix.size(1) * (kChunk / kChunkBytes), group_size = width ? width / scales.size(1) : 1;
+
+  KERNPROOF_INLINE float scale(int64_t n, int64_t index) const {
+    return *scales.at<float>(group_rows == 1 ? n : n / group_rows, index) * Decoder::kFactor;
+  }
+  KERNPROOF_INLINE Group group(int64_t n, int64_t index) const { return {Decoder(), splat(scale(n, index))}; }
+
+  void read_mixed(int64_t n, int64_t k, float* to) const {
+    float steps[kChunk] = {};
+    for (int64_t i = 0; i < kChunk && k + i < width; ++i) steps[i] = scale(n, (k + i) / group_size);
+    Decoder::reorder(steps);
+    F32 values[kChunk / kLanes];
+    Decoder().decode(gather_bytes<kChunkBytes>(matrix, n, k / (kChunk / kChunkBytes)).data(), values);
+    for (int v = 0; v < kChunk / kLanes; ++v) store(to + v * kLanes, values[v] * load(steps + v * kLanes));
+  }
+};
+
+template <class Decoder>
+struct QuantizedWeights : GroupedWeights<ExpertCodes<Decoder>> {
+  explicit QuantizedWeights(const Expert& expert)
+      : GroupedWeights<ExpertCodes<Decoder>>{{expert.matrix, expert.scales, expert.group_rows}} {}
+
+  static void reorder(float* chunk) { Decoder::reorder(chunk); }
+};
+
+}  // namespace kernproof::gemm

@@ -1,0 +1,169 @@
+// fused_moe. Each expert multiplies all of its tokens at once, straight from its stored weights, and every
+// intermediate value is float32.
+#include "experts.h"
+#include "export.h"
+#include "vec/exp.h"
+
+namespace kernproof {
+namespace {
+
+using namespace gemm;
+
+// Tokens are taken this many at a time, which bounds the scratch memory.
+constexpr int64_t kTokensAtOnce = 2048;
+
+struct Route {
+  int64_t expert, token;
+  float weight;
+};
+
+// The routes of some tokens, by expert. A token that names an expert twice gets one route, so no two rows of an
+// expert add into the same place.
+std::vector<Route> routes_of(const Tensor& weights, const Tensor& ids, int64_t experts, int64_t begin, int64_t end) {
+  std::vector<Route> routes;
+  for (int64_t token = begin; token < end; ++token) {
+    for (int64_t k = 0; k < ids.size(1); ++k) {
+      Route route = {ids.index(token, k), token, 0.0f};
+      read_floats(weights, token * weights.stride(0) + k * weights.stride(1), 1, 1, &route.weight);
+      if (route.expert >= 0 && route.expert < experts) routes.push_back(route);
+    }
+  }
+  std::stable_sort(routes.begin(), routes.end(), [](const Route& a, const Route& b) { return a.expert < b.expert; });
+  size_t kept = 0;
+  for (const Route& route : routes) {
+    if (kept && routes[kept - 1].expert == route.expert && routes[kept - 1].token == route.token) {
+      routes[kept - 1].weight += route.weight;
+    } else {
+      routes[kept++] = route;
+    }
+  }
+  routes.resize(kept);
+  return routes;
+}
+
+// Either of an expert's products. The first gathers its tokens' rows of x, and writes a row for each route. The
+// second reads those, and adds them, weighted, to its tokens' rows.
+struct Step {
+  bool is_first;
+  const Route* routes;
+  int64_t rows;
+  Tensor x;
+  int64_t x_width;
+  float* to;
+  int64_t to_stride, first_token;
+
+  void read(int64_t m, int64_t start, int64_t count, float* into) const {
+    const int64_t present = std::min(count, x_width - start), row = is_first ? routes[m].token : m;
+    read_floats(x, row * x.stride(0) + start * x.stride(1), x.stride(1), present, into);
+    std::fill(into + present, into + count, 0.0f);
+  }
+
+  void finish(int64_t m, int64_t n, int64_t count, const float* sums) const {
+    if (is_first) return void(std::copy_n(sums, count, to + m * to_stride + n));
+    float* const totals = to + (routes[m].token - first_token) * to_stride + n;
+    const float weight = routes[m].weight;
+    for (int64_t i = 0; i < count; ++i) totals[i] += weight * sums[i];
+  }
+};
+
+template <class Weights>
+struct ExpertProduct : Weights, Step {
+  void read_x(int64_t m, int64_t start, int64_t count, float* into) const {
+    read(m, start, count, into);
+    for (int64_t k = 0; k < count; k += Weights::kChunk) Weights::reorder(into + k);
+  }
+};
+
+template <class Weights>
+void multiply_by(const Expert& expert, const Step& step) {
+  multiply(ExpertProduct<Weights>{Weights(expert), step});
+}
+
+auto multiplier_of(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32: return multiply_by<PlainWeights<float>>;
+    case DType::kHalf: return multiply_by<PlainWeights<Half>>;
+    case DType::kBFloat16: return multiply_by<PlainWeights<BFloat16>>;
+    case DType::kInt8: return multiply_by<QuantizedWeights<Int8Chunks>>;
+    case DType::kE4M3: return multiply_by<QuantizedWeights<E4M3Chunks>>;
+    default: return multiply_by<QuantizedWeights<Int4Chunks>>;
+  }
+}
+
+F32 silu(F32 g) { return g / (1.0f + exp(-g)); }
+
+F32 gelu_tanh(F32 g) { return g / (1.0f + exp(g * multiply_add(g * g, splat(-0.0713548163f), splat(-1.59576912f)))); }
+
+// The normal tail by formula 7.1.26 of Abramowitz and Stegun, which is within 7.5e-8.
+F32 gelu(F32 g) {
+  const F32 t = 1.0f / multiply_add(abs(g), splat(0.231641888f), splat(1.0f));
+  F32 series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    series = multiply_add(series, t, splat(term));
+  }
+  const F32 tail = 0.5f * t * series * exp_without_overflow(-0.5f * g * g);
+  return g * (g > 0.0f ? 1.0f - tail : tail);
+}
+
+// Overwrites each row's gate with activation(gate) * up.
+template <F32 (*Activation)(F32)>
+void activate(float* gate_up, int64_t rows, int64_t stride, int64_t width) {
+  parallel_for(rows, 2 * width, [&](int64_t begin, int64_t end) {
+    for (float* row = gate_up + begin * stride; row < gate_up + end * stride; row += stride) {
+      int64_t i = 0;
+      for (; i + kLanes <= width; i += kLanes) store(row + i, Activation(load(row + i)) * load(row + width + i));
+      const int64_t rest = width - i;
+      if (rest) store(row + i, Activation(load(row + i, rest)) * load(row + width + i, rest), rest);
+    }
+  });
+}
+
+void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids, std::string_view activation,
+               std::optional<Tensor> w13_scale, std::optional<Tensor> w2_scale, int64_t group_rows, Tensor y) {
+  const int64_t tokens = x.size(0), hidden = x.size(1), width = w13.size(1) / 2;
+  if (tokens == 0 || hidden == 0) return;
+  const auto multiply_step = multiplier_of(w13.dtype);
+  const auto gate = activation == "silu" ? activate<silu> : activation == "gelu" ? activate<gelu> : activate<gelu_tanh>;
+  const auto expert = [&](const Tensor& weights, const std::optional<Tensor>& scales, int64_t index) {
+    return Expert{expert_of(weights, index), scales ? expert_of(*scales, index) : Tensor(), group_rows};
+  };
+
+  // The extra cache line keeps rows of a power-of-two width out of each other's cache sets.
+  const int64_t most = std::min(tokens, kTokensAtOnce), totals_stride = hidden + 16;
+  const int64_t strides[2] = {2 * width + 16, 1};
+  if (double(most) * double(std::max(totals_stride, strides[0])) > 0x1p60) throw std::bad_alloc();
+  const auto totals = std::make_unique_for_overwrite<float[]>(most * totals_stride);
+  const auto gate_up = std::make_unique_for_overwrite<float[]>(most * strides[0]);
+  const Tensor gated = {reinterpret_cast<char*>(gate_up.get()), DType::kFloat32, 4, 2, nullptr, strides};
+  const Output output(y, std::nullopt);
+
+  for (int64_t first = 0; first < tokens; first += most) {
+    const int64_t count = std::min(most, tokens - first);
+    parallel_for(count, hidden, [&](int64_t begin, int64_t end) {
+      std::fill(&totals[begin * totals_stride], totals.get() + end * totals_stride, 0.0f);
+    });
+    const std::vector<Route> routes = routes_of(topk_weights, topk_ids, w13.size(0), first, first + count);
+    for (size_t begin = 0, end = 0; width && begin < routes.size(); begin = end) {
+      const int64_t index = routes[begin].expert;
+      while (end < routes.size() && routes[end].expert == index) ++end;
+      const int64_t rows = end - begin;
+      multiply_step(expert(w13, w13_scale, index),
+                    {true, &routes[begin], rows, x, hidden, gate_up.get(), strides[0], 0});
+      gate(gate_up.get(), rows, strides[0], width);
+      multiply_step(expert(w2, w2_scale, index),
+                    {false, &routes[begin], rows, gated, width, totals.get(), totals_stride, first});
+    }
+    parallel_for(count, hidden, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const float* const sums = &totals[row * totals_stride];
+        output.write(first + row, 0, hidden, [&](int64_t i) KERNPROOF_INLINE_LAMBDA { return load(sums + i); });
+      }
+    });
+  }
+}
+
+}  // namespace
+
+KERNPROOF_EXPORT(fused_moe)
+
+}  // namespace kernproof
