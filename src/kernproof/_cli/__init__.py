@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from kernproof._cli import bench, check, listing, mutants, report
+from kernproof._cli import bench, calibrate, check, listing, mutants, report
 from kernproof._errors import UsageError
 from kernproof._report.terminal import console, plain
 
@@ -22,6 +22,7 @@ app.command()(check.replay)
 app.command()(bench.bench)
 app.command()(report.report)
 app.command()(mutants.mutants)
+app.command()(calibrate.calibrate)
 
 
 def main() -> None:

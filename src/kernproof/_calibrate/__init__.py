@@ -1,0 +1,1 @@
+"""What each number format costs a model, on a text."""
