@@ -1,0 +1,72 @@
+"""The reference of fused_moe against transformers, and the edges of its signature."""
+
+import pytest
+import torch
+
+from kernproof import ops
+from kernproof._errors import ArgumentError
+from kernproof.conformance.fake_quant.models import Block, tokens
+from kernproof.conformance.layers.samples import uniform
+from kernproof.conformance.peers.fused_moe import transformers_mixtral
+from kernproof.reference import ops as reference
+from kernproof.reference.quant import pack_nibbles, quant_int4
+
+
+def arguments(T=5, H=32, width=16, E=3, K=2):
+    ids = (torch.arange(T)[:, None] + torch.arange(K)) % max(E, 1) - int(E == 0)
+    return [uniform(T, H), uniform(E, 2 * width, H), uniform(E, H, width), uniform(T, K), ids]
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_the_reference_matches_mixtral_s_experts(activation):
+    pytest.importorskip("transformers")
+    wide = [each.double() if each.is_floating_point() else each for each in arguments()]
+    expected = transformers_mixtral()(*wide, activation)
+    torch.testing.assert_close(reference.fused_moe(*arguments(), activation=activation), expected.float())
+
+
+def test_int4_experts_are_those_of_quant_int4():
+    x, *experts, weights, ids = arguments()
+    stored, plain = [], []
+    for each in experts:
+        codes, scales, _ = quant_int4(each.flatten(0, 1), group_size=8)
+        stored += [pack_nibbles(codes).unflatten(0, (3, -1)), scales.unflatten(0, (3, -1))]
+        plain.append(reference.fake_quant(each.flatten(0, 1), format="int4", group_size=8).view(each.shape))
+    got = reference.fused_moe(x, stored[0], stored[2], weights, ids, w13_scale=stored[1], w2_scale=stored[3])
+    torch.testing.assert_close(got, reference.fused_moe(x, *plain, weights, ids))
+
+
+@pytest.mark.parametrize("backend", [reference, ops, ops.using("triton")], ids=["reference", "best", "triton"])
+@pytest.mark.parametrize("empty", ["T", "H", "width", "E", "K"])
+def test_an_empty_axis_gives_zeros(empty, backend):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    given = [each.to(device) for each in arguments(**{empty: 0})]
+    assert torch.equal(backend.fused_moe(*given, out=torch.ones_like(given[0])), torch.zeros_like(given[0]))
+
+
+def test_a_layer_runs_on_the_kernels():
+    torch.testing.assert_close(Block(ops=ops)(tokens()), Block()(tokens()), rtol=1e-4, atol=1e-4)
+
+
+CODES = {1: torch.zeros(3, 32, 32, dtype=torch.int8), 2: torch.zeros(3, 32, 16, dtype=torch.int8)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({4: torch.full((5, 2), 3)}, {}, r"topk_ids\[0, 0\] is 3, but must be from -1 to 2"),
+        ({1: torch.zeros(3, 31, 32)}, {}, "as many up rows as gate rows"),
+        ({2: torch.zeros(3, 16, 32)}, {}, "w2 must have shape"),
+        ({1: torch.zeros(3, 32, 32).half()}, {}, "w13 must be float32 or int8"),
+        (CODES, {}, "quantized experts need w13_scale"),
+        (CODES, {"w13_scale": torch.ones(3, 32, 5), "w2_scale": torch.ones(3, 32, 1)}, "do not divide the width 32"),
+        (CODES, {"w13_scale": torch.ones(3, 1, 1), "w2_scale": torch.ones(3, 1, 1)}, "w13_scale must have shape"),
+        ({}, {"w2_scale": torch.ones(3, 32, 1)}, "plain experts take no w2_scale"),
+        ({}, {"activation": "relu"}, "activation must be one of"),
+    ],
+)
+def test_a_bad_call_is_named_before_any_write(changes, options, message):
+    out = torch.ones(5, 32)
+    with pytest.raises(ArgumentError, match=message):
+        ops.fused_moe(*(dict(enumerate(arguments())) | changes).values(), **options, out=out)
+    assert (out == 1).all()
