@@ -19,7 +19,7 @@ _TARGETS = {"quant_int8": torch.int8, "quant_fp8": torch.float8_e4m3fn}
 def vllm_cpp_int8() -> Callable[..., Any]:
     quantize = vllm_cpp().dynamic_scaled_int8_quant.default
 
-    @declare(contiguous=True)
+    @declare(contiguous=True, conventions={"scale_floor": 0})
     def run(x: Tensor, out: Pair) -> None:
         quantize(out[0], x, out[1], None)
 

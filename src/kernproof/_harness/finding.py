@@ -52,7 +52,10 @@ def describe(violation: Violation, kind: str, stored: torch.Tensor | None, unwri
         and stored.shape == wrong.shape
         and bool((as_bits(stored) == as_bits(unwritten))[wrong].all())
     )
-    cause = f"never writes these elements of {violation.name}" if untouched else violation.cause or _pattern(violation)
+    cause = violation.cause or _pattern(violation)
+    if untouched:  # one of the poisons is itself a NaN
+        is_nan = violation.got.double()[wrong].isnan().all()
+        cause = f"never writes these elements of {violation.name}" + (", or produces NaN" if is_nan else "")
     matrix = wrong.reshape(-1, wrong.shape[-1])
     tiling = (min(matrix.shape[0], _MAP_ROWS), min(matrix.shape[1], _MAP_COLUMNS))
     tiles = adaptive_avg_pool2d(matrix[None].float(), tiling)[0]
@@ -78,7 +81,7 @@ def _pattern(violation: Violation) -> str | None:
     if violation.got.dtype == torch.float32 and violation.expected.is_floating_point():
         for narrow in (torch.bfloat16, torch.float16):
             if (got.to(narrow) == got).all() and ((ratios - 1).abs() <= 2 * torch.finfo(narrow).eps).all():
-                return f"computes {violation.name} in {str(narrow).removeprefix('torch.')} instead of float32"
+                return f"computes {violation.name} in a 16-bit float instead of float32"
     return None
 
 
