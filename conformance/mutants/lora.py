@@ -106,7 +106,6 @@ _FAULTS: dict[str, Sums] = {
     "assumes_sorted_ids": _with_ids(lambda ids, count: ids.sort().values),
     "trusts_the_ends_of_a_tile": _with_ids(_id_of_the_tile),
     "ids_in_8_bits": _with_ids(lambda ids, count: ids.to(torch.int8).long()),
-    "token_numbers_in_16_bits": _with_ids(lambda ids, count: ids.index_fill(0, torch.arange(len(ids))[65536:], -1)),
     "at_most_64_tokens_per_adapter": _with_product(_only_64_tokens_each),
     "masks_by_multiplying": lambda rows, weights, ids: _gathered(rows, weights, ids) * (ids >= 0)[:, None],
     "one_adapters_nan_reaches_all": _by_one_hot_masks,
@@ -158,6 +157,11 @@ def rounds_only_long_sums(x: Tensor, a: Tensor, ids: Tensor) -> Tensor:
 @wrong("lora_shrink")
 def rank_of_at_most_256(x: Tensor, a: Tensor, ids: Tensor) -> Tensor:
     return _sums(x, a, ids).index_fill_(1, torch.arange(a.shape[1])[256:], 0)
+
+
+@wrong("lora_shrink")
+def token_numbers_in_16_bits(x: Tensor, a: Tensor, ids: Tensor) -> Tensor:
+    return _sums(x, a, ids)[torch.arange(len(x)) % 65536]
 
 
 @wrong("lora_shrink")

@@ -1,10 +1,12 @@
 """lora_shrink, lora_expand and lora_embedding.
 
-Drawn sizes stop short of the largest in use, and fixed cases of exact sums reach those: many long loops would take
+Few drawn cases are long, and fixed cases of exact sums reach the largest sizes in use: many long loops would take
 minutes in Triton's interpreter, and one finds any limit below it.
 """
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
@@ -25,10 +27,23 @@ from kernproof.conformance.specs.lora_values import (
     unused_slots,
 )
 
-_WIDTH = Size(28672, least=1, usual=200)
+
+@dataclass(frozen=True)
+class _Thinned(Size):
+    """Every edge up to `dense`, and beyond it only `few`."""
+
+    dense: int = 0
+    few: tuple[int, ...] = ()
+
+    @cached_property
+    def edges(self) -> tuple[int, ...]:
+        return (*(edge for edge in super().edges if edge <= self.dense), *self.few, self.largest)
+
+
+_WIDTH = _Thinned(16411, least=1, usual=200, dense=1025, few=(1536, 2049, 4096))
 _FIELDS: dict[str, Field] = {
-    "T": Size(4097, usual=40, interpreted=130),
-    "L": Size(1025, least=1, usual=6, interpreted=300),
+    "T": _Thinned(4097, usual=40, interpreted=257, dense=65, few=(128, 129, 513)),
+    "L": _Thinned(1025, least=1, usual=6, interpreted=300, dense=65, few=(129, 257)),
     "R": Size(512, least=1, usual=20),
     "dtype": FloatType(),
     "values": Choice(*VALUES, "nonfinite", "weights"),
@@ -50,8 +65,11 @@ def _shared_cases(width: str, weights: str, rows: str) -> tuple[str, ...]:
         f"T=65537,L=3,R=2,{width}=3,dtype=bf16,values=integers,ids=holes",
         f"T=1200,L=1025,R=3,{width}=9,dtype=f16,values=integers,ids=in_turn",
         f"T=2,L=2,R=3,{width}=262403,dtype=bf16,values=integers,ids=in_turn",
+        f"T=19,L=3,R=8,{width}=11008,dtype=f16,values=integers,ids=runs",
+        f"T=9,L=2,R=16,{width}=14336,dtype=bf16,values=sparse,ids=holes",
+        f"T=5,L=2,R=17,{width}=8193,dtype=f32,values=counts",
         # These are small enough for the interpreter.
-        f"T=1,L=1,R=1,{width}=66001,dtype=bf16,values=integers",
+        f"T=1,L=1,R=1,{width}=33001,dtype=bf16,values=integers",
         f"T=3,L=2,R=512,{width}=35,dtype=bf16,values=counts,ids=in_turn",
         f"T=130,L=2,R=8,{width}=64,dtype=bf16,values=integers,ids=same",
         f"T=70,L=3,R=33,{width}=131,dtype=f16,values=integers,ids=holes,then=again",
@@ -75,7 +93,7 @@ def _slice_count(recipe: Recipe) -> int:
 def _work(recipe: Recipe, inputs: int, outputs: int) -> int:
     """It also keeps within bounds a kernel that copies an adapter for each token, or applies all of them to each."""
     tokens, adapter = max(recipe.T, 1), inputs * outputs
-    return tokens * (16 + inputs + 2 * outputs + adapter // 4 + recipe.L * outputs // 64) + recipe.L * adapter // 2
+    return tokens * (48 + inputs + 2 * outputs + adapter // 4 + recipe.L * outputs // 64) + recipe.L * adapter // 2
 
 
 class Lora(Spec):
@@ -224,7 +242,7 @@ def _widths(recipe: Recipe, draw: Draw) -> list[int]:
 
 class LoraEmbedding(AddsToY):
     name = "lora_embedding"
-    fields: ClassVar = {**_FIELDS, "N": Size(16384, least=1, usual=200), "V": Size(32769, least=1, usual=9)}
+    fields: ClassVar = {**_FIELDS, "N": _WIDTH, "V": Size(32769, least=1, usual=9)}
     fixed = (
         "T=64,L=4,R=16,N=4096,V=32000,dtype=bf16,values=integers,ids=holes,then=threads",
         "T=65537,L=3,R=2,N=3,V=50,dtype=bf16,values=integers,ids=holes",
