@@ -1,8 +1,10 @@
 // What the LoRA kernels share: the tokens of a batch, grouped by adapter.
 #pragma once
 
+#include <atomic>
 #include <vector>
 
+#include "parallel.h"
 #include "tensor.h"
 #include "vec/vec.h"
 
@@ -48,26 +50,34 @@ class Runs {
   std::vector<Run> runs_;
 };
 
+// As parallel_for, but a thread takes a few items at a time, since runs differ in length.
+template <class Body>
+void share_out(int64_t count, int64_t elements_each, Body&& body) {
+  std::atomic<int64_t> next = 0;
+  parallel_for(count, elements_each, [&](int64_t begin, int64_t end) {
+    if (end - begin == count) return body(begin, end);
+    const int64_t step = std::clamp<int64_t>(8 * kElementsPerThread / elements_each, 1, ceil_div(end - begin, 4));
+    for (int64_t first; (first = next.fetch_add(step)) < count;) body(first, std::min(first + step, count));
+  });
+}
+
+// One of the two vectors that 2 * kLanes elements make. For bfloat16 they are the even and the odd elements, which
+// need no shuffle, and otherwise the first and the second half.
+template <int Second, class T>
+KERNPROOF_INLINE F32 load_half(const T* from) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return F32(Second ? read_unaligned<U32>(from) & 0xFFFF0000 : read_unaligned<U32>(from) << 16);
+  } else {
+    return load(from + Second * kLanes);
+  }
+}
+
 // Calls body.operator()<count>() for a count from 1 to kTileTokens.
 template <class Body>
 KERNPROOF_INLINE void with_token_count(int64_t count, Body&& body) {
   if (count == 1) return body.template operator()<1>();
   if (count == 2) return body.template operator()<2>();
   body.template operator()<kTileTokens>();
-}
-
-// `count` elements of any stride as floats, and zeros up to the end of the last vector.
-template <class T>
-KERNPROOF_INLINE void widen(const T* from, int64_t stride, int64_t count, float* to) {
-  int64_t done = 0;
-  if (stride == 1) {
-    for (; done + kLanes <= count; done += kLanes) store(to + done, load(from + done));
-  }
-  for (; done < count; done += kLanes) {
-    T gathered[kLanes] = {};
-    for (int64_t i = 0; i < std::min<int64_t>(kLanes, count - done); ++i) gathered[i] = from[(done + i) * stride];
-    store(to + done, load(gathered));
-  }
 }
 
 }  // namespace kernproof::lora

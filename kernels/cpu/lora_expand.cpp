@@ -2,7 +2,6 @@
 // run of tokens; then every output is a lane, and is summed rank by rank whatever the batch or the threads.
 #include "export.h"
 #include "lora.h"
-#include "parallel.h"
 
 namespace kernproof {
 namespace {
@@ -11,10 +10,28 @@ using lora::kTileTokens;
 
 constexpr int kTileVectors = 4;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
-constexpr int64_t kPanelFloats = 4096;  // half of the first-level cache
+constexpr int64_t kPanelFloats = 16384;  // more than the first-level cache: long pieces of y matter more
 constexpr int64_t kLongestRun = 192;
 
+// From one lane's column to the next's. For bfloat16, one vector has the even columns and the next the odd ones.
+template <class T>
+constexpr int64_t kStep = std::is_same_v<T, BFloat16> ? 2 : 1;
+
 using Quad = Vector<uint32_t, 4>;
+
+// `count` elements of any stride as floats, and zeros up to the end of the last vector.
+template <class T>
+KERNPROOF_INLINE void widen(const T* from, int64_t stride, int64_t count, float* to) {
+  int64_t done = 0;
+  if (stride == 1) {
+    for (; done + kLanes <= count; done += kLanes) store(to + done, load(from + done));
+  }
+  for (; done < count; done += kLanes) {
+    T gathered[kLanes] = {};
+    for (int64_t i = 0; i < std::min<int64_t>(kLanes, count - done); ++i) gathered[i] = from[(done + i) * stride];
+    store(to + done, load(gathered));
+  }
+}
 
 // Interleaves the lower or the upper two words of each 16 bytes.
 template <int Upper>
@@ -75,18 +92,19 @@ class Panel {
   template <class T>
   void fill(const Tensor& b, int64_t adapter, int64_t first, int64_t count) {
     const bool is_direct = b.stride(2) == 1 && ranks_ % (16 / sizeof(T)) == 0;
-    for (int64_t column = 0; column < ceil_div(count, kTileColumns) * kTileColumns; column += kLanes) {
-      F32* to = tile(column) + column / kLanes % kTileVectors;
+    for (int64_t vector = 0; vector < ceil_div(count, kTileColumns) * kTileVectors; ++vector) {
+      F32* to = tile(vector * kLanes) + vector % kTileVectors;
+      const int64_t column = vector / kStep<T> * kStep<T> * kLanes + vector % kStep<T>;
       if constexpr (!std::is_same_v<T, Half>) {
-        if (is_direct && column + kLanes <= count) {
-          transpose(b.at<T>(adapter, first + column), b.stride(1), ranks_, to);
+        if (is_direct && column + (kLanes - 1) * kStep<T> < count) {
+          transpose(b.at<T>(adapter, first + column), b.stride(1) * kStep<T>, ranks_, to);
           continue;
         }
       }
-      for (int64_t row = 0; row < kLanes; ++row) {
+      for (int64_t lane = 0; lane < kLanes; ++lane) {
         // Past the last column it is that column again, whose extra sums are not stored.
-        const T* from = b.at<T>(adapter, first + std::min(column + row, count - 1));
-        lora::widen(from, b.stride(2), ranks_, widened_ + row * padded_);
+        const T* from = b.at<T>(adapter, first + std::min(column + lane * kStep<T>, count - 1));
+        widen(from, b.stride(2), ranks_, widened_ + lane * padded_);
       }
       transpose(widened_, padded_, ranks_, to);
     }
@@ -109,13 +127,52 @@ struct Block {
   int64_t slice, first, count;
 };
 
+// Undoes `load_half`.
 template <class T>
-__attribute__((noinline)) void add_strided(T* y, int64_t stride, int64_t count, const F32* sums) {
-  alignas(64) float values[kTileColumns];
-  T rounded[kTileColumns];
-  lora::widen(y, stride, count, values);
-  for (int64_t i = 0; i < count; i += kLanes) store(rounded + i, load(values + i) + sums[i / kLanes]);
-  for (int64_t i = 0; i < count; ++i) y[i * stride] = rounded[i];
+KERNPROOF_INLINE void store_halves(T* to, F32 first, F32 second) {
+  store(to, first);
+  store(to + kLanes, second);
+}
+
+// The upper or the lower halves of the lanes of two vectors, in turns.
+template <int Upper>
+KERNPROOF_INLINE U16 halves(U32 even, U32 odd) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) KERNPROOF_INLINE_LAMBDA {
+    return __builtin_shufflevector(U16(Upper ? even >> 16 : even), U16(Upper ? odd : odd << 16),
+                                   (I + I % 2 * 2 * kLanes)...);
+  }(std::make_integer_sequence<int, 2 * kLanes>());
+}
+
+// Rounding both vectors at once, in 16-bit lanes, takes half the instructions.
+KERNPROOF_INLINE void store_halves(BFloat16* to, F32 even, F32 odd) {
+  const U16 kept = halves<1>(U32(even), U32(odd)), dropped = halves<0>(U32(even), U32(odd));
+  const I16 rounds_up = I16((dropped | (kept & 1)) ^ 0x8000) > 0;
+  // A sum's NaN is quiet, so its upper half is a NaN too, and stays one unless it is all ones and carries.
+  write_unaligned(to, kept - U16(rounds_up & ~((kept | 0x8000) == 0xFFFF)));
+}
+
+// All loads come before all stores: rows are often 4096 bytes apart, and then a load waits for an earlier store.
+template <int Tokens, class T>
+KERNPROOF_INLINE void add_sums(T* const* y, int64_t column, F32 (&sums)[Tokens][kTileVectors]) {
+#pragma GCC unroll 8
+  for (int pair = 0; pair < Tokens * kTileVectors; pair += 2) {
+    const int t = pair / kTileVectors, v = pair % kTileVectors;
+    sums[t][v] += lora::load_half<0>(y[t] + column + v * kLanes);
+    sums[t][v + 1] += lora::load_half<1>(y[t] + column + v * kLanes);
+  }
+#pragma GCC unroll 8
+  for (int pair = 0; pair < Tokens * kTileVectors; pair += 2) {
+    const int t = pair / kTileVectors, v = pair % kTileVectors;
+    store_halves(y[t] + column + v * kLanes, sums[t][v], sums[t][v + 1]);
+  }
+}
+
+template <class T>
+__attribute__((noinline)) void add_strided(T* y, int64_t stride, int64_t count, F32 (&sums)[1][kTileVectors]) {
+  T dense[kTileColumns] = {}, *row = dense;
+  for (int64_t i = 0; i < count; ++i) dense[i] = y[i * stride];
+  add_sums(&row, 0, sums);
+  for (int64_t i = 0; i < count; ++i) y[i * stride] = dense[i];
 }
 
 // `ahead` are the rows of the next tile, which lie anywhere, so that no hardware prefetcher would find them.
@@ -123,29 +180,34 @@ template <int Tokens, class T>
 void add_rows(const Panel& panel, int64_t ranks, int64_t count, const float* const* h, int64_t h_stride, T* const* y,
               int64_t y_stride, T* const* ahead) {
   for (int64_t column = 0; column < count; column += kTileColumns) {
+    for (int t = 0; t < Tokens; ++t) {
+      for (size_t i = 0; i < kTileColumns; i += 64 / sizeof(T)) __builtin_prefetch(ahead[t] + column + i, 0, 2);
+    }
     F32 sums[Tokens][kTileVectors] = {};
     const F32* weights = panel.tile(column);
+#pragma GCC unroll 4
     for (int64_t left = ranks, at = 0; left > 0; --left, at += h_stride, weights += kTileVectors) {
       F32 inputs[Tokens];
 #pragma GCC unroll 4
       for (int t = 0; t < Tokens; ++t) inputs[t] = splat(h[t][at]);
 #pragma GCC unroll 4
       for (int v = 0; v < kTileVectors; ++v) {
+        F32 weight = weights[v];
+#if defined(KERNPROOF_AVX2)
+        asm("" : "+x"(weight));  // or gcc loads it again for each token
+#endif
 #pragma GCC unroll 4
-        for (int t = 0; t < Tokens; ++t) sums[t][v] = multiply_add(inputs[t], weights[v], sums[t][v]);
+        for (int t = 0; t < Tokens; ++t) sums[t][v] = multiply_add(inputs[t], weight, sums[t][v]);
       }
+    }
+    if (y_stride == 1 && column + kTileColumns <= count) {
+      add_sums(y, column, sums);
+      continue;
     }
 #pragma GCC unroll 4
     for (int t = 0; t < Tokens; ++t) {
-      T* to = y[t] + column * y_stride;
-      if (y_stride != 1 || column + kTileColumns > count) {
-        const F32 spilled[] = {sums[t][0], sums[t][1], sums[t][2], sums[t][3]};
-        add_strided(to, y_stride, std::min(kTileColumns, count - column), spilled);
-        continue;
-      }
-      for (size_t i = 0; i < kTileColumns; i += 64 / sizeof(T)) __builtin_prefetch(ahead[t] + column + i, 1);
-#pragma GCC unroll 4
-      for (int v = 0; v < kTileVectors; ++v) store(to + v * kLanes, load(to + v * kLanes) + sums[t][v]);
+      F32 spilled[1][kTileVectors] = {{sums[t][0], sums[t][1], sums[t][2], sums[t][3]}};
+      add_strided(y[t] + column * y_stride, y_stride, std::min(kTileColumns, count - column), spilled);
     }
   }
 }
@@ -178,7 +240,7 @@ void expand(const Tensor& y, const Inputs& h, const Tensor& b, const Tensor& ids
   if (runs.size() == 0) return;
   if (ranks > int64_t(1) << 40) throw std::bad_alloc();  // only with a stride of 0; the panel's size would overflow
 
-  const int64_t columns = std::clamp<int64_t>(kPanelFloats / ranks / kTileColumns, 1, 16) * kTileColumns;
+  const int64_t columns = std::clamp<int64_t>(kPanelFloats / ranks / kTileColumns, 1, 32) * kTileColumns;
   std::vector<Block> blocks;
   for (int64_t slice = 0, first = 0; slice < (widths ? widths->size(0) : 1); ++slice) {
     const int64_t end = first + (widths ? widths->index(slice) : b.size(1));
@@ -188,14 +250,11 @@ void expand(const Tensor& y, const Inputs& h, const Tensor& b, const Tensor& ids
   auto* add = add_block<float>;
   with_float_type(y.dtype, [&]<class T>() { add = add_block<T>; });
   const int64_t cost = std::min(columns, b.size(1)) * ranks * (runs.tokens() / runs.size() + 2) / 8;
-  // Threads share out the columns, which is even however the tokens are spread. Each then goes along B and y.
-  parallel_for(blocks.size() * runs.size(), cost, [&](int64_t begin, int64_t end) {
+  const int64_t count = blocks.size();
+  lora::share_out(runs.size() * count, cost + 16, [&](int64_t begin, int64_t end) {
     Panel panel(ranks, columns);
-    for (int64_t run = 0; run < runs.size(); ++run) {
-      for (int64_t block = ceil_div(begin - run, runs.size()); block * runs.size() + run < end; ++block) {
-        add(y, offset, h, b, runs[run], blocks[block], panel);
-      }
-    }
+    for (int64_t item = begin; item < end; ++item)
+      add(y, offset, h, b, runs[item / count], blocks[item % count], panel);
   });
 }
 
@@ -211,7 +270,7 @@ void lora_embedding(Tensor y, Tensor tokens, Tensor a, Tensor b, Tensor ids) {
   const auto h = std::make_unique_for_overwrite<float[]>(count * ranks + kLanes);
   with_float_type(a.dtype, [&]<class T>() {
     for (int64_t t = 0; t < count; ++t) {
-      if (ids.index(t) >= 0) lora::widen(a.at<T>(ids.index(t), tokens.index(t)), a.stride(2), ranks, &h[t * ranks]);
+      if (ids.index(t) >= 0) widen(a.at<T>(ids.index(t), tokens.index(t)), a.stride(2), ranks, &h[t * ranks]);
     }
   });
   expand(y, {h.get(), 0, ranks, 1}, b, ids, 0, std::nullopt);

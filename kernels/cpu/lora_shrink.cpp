@@ -1,7 +1,6 @@
 // lora_shrink. A result is summed in one order whatever its tile, so it does not depend on the batch or the threads.
 #include "export.h"
 #include "lora.h"
-#include "parallel.h"
 
 namespace kernproof {
 namespace {
@@ -12,27 +11,39 @@ constexpr int kTileRanks = 4;
 constexpr int64_t kItemRanks = 64;
 // The tile's tokens are widened once for all ranks, in pieces that stay in the first-level cache.
 constexpr int64_t kPiece = 1024;
+constexpr int64_t kPair = 2 * kLanes;
 using Widened = float[kTileTokens][kPiece + 16];
 
+// The run itself where that will do, or else a copy that is dense and has zeros up to a whole pair of vectors.
+template <class T>
+KERNPROOF_INLINE const T* dense(const T* run, int64_t stride, int64_t count, T* copy) {
+  if (stride == 1 && count % kPair == 0) return run;
+  std::fill_n(copy + (count - 1) / kPair * kPair, kPair, T{});
+  for (int64_t i = 0; i < count; ++i) copy[i] = run[i * stride];
+  return copy;
+}
+
 // Adds the products of the tokens with four rows of A, over `count` columns, to four sums of each token.
+// Meanwhile it fetches a piece of x that will be widened next, which would otherwise stall on memory.
 template <int Tokens, class T>
-void add_tile(const Widened& x, const T* const (&a)[kTileRanks], int64_t count, float* sums) {
+void add_tile(const Widened& x, const T* const (&a)[kTileRanks], int64_t count, const T* ahead, float* sums) {
   F32 lanes[Tokens][kTileRanks] = {};
-  const auto step = [&](int64_t column, auto read) KERNPROOF_INLINE_LAMBDA {
+  const auto step = [&]<int Second>(int64_t column) KERNPROOF_INLINE_LAMBDA {
     F32 inputs[Tokens];
 #pragma GCC unroll 4
-    for (int t = 0; t < Tokens; ++t) inputs[t] = load(x[t] + column);
+    for (int t = 0; t < Tokens; ++t) inputs[t] = load(x[t] + column + Second * kLanes);
 #pragma GCC unroll 4
     for (int r = 0; r < kTileRanks; ++r) {
-      const F32 weights = read(a[r] + column);
+      const F32 weights = lora::load_half<Second>(a[r] + column);
 #pragma GCC unroll 4
       for (int t = 0; t < Tokens; ++t) lanes[t][r] = multiply_add(inputs[t], weights, lanes[t][r]);
     }
   };
-  const int64_t whole = count / kLanes * kLanes;
-  if (whole < count) step(whole, [&](const T* from) KERNPROOF_INLINE_LAMBDA { return load(from, count - whole); });
-  for (int64_t column = 0; column < whole; column += kLanes) {
-    step(column, [](const T* from) KERNPROOF_INLINE_LAMBDA { return load(from); });
+  for (int64_t column = 0; column < count; column += kPair) {
+    __builtin_prefetch(ahead + column, 0, 2);
+    step.template operator()<0>(column);
+    asm volatile("" ::: "memory");  // there are no registers to keep A in until the second half
+    step.template operator()<1>(column);
   }
 #pragma GCC unroll 4
   for (int t = 0; t < Tokens; ++t) {
@@ -43,22 +54,35 @@ void add_tile(const Widened& x, const T* const (&a)[kTileRanks], int64_t count, 
 
 // sums[t * kItemRanks + r] is the product of the run's token t with row `first + r` of its adapter.
 template <class T>
-void sum_run(const Tensor& x, const Tensor& a, const lora::Run& run, int64_t first, int64_t ranks, float* sums) {
+void sum_run(const Tensor& x, const Tensor& a, const lora::Run& run, const lora::Run& next, int64_t first,
+             int64_t ranks, float* sums) {
   alignas(64) Widened widened;
-  T gathered[kTileRanks][kPiece];
-  for (int64_t start = 0; start < x.size(1); start += kPiece) {
-    const int64_t count = std::min(kPiece, x.size(1) - start);
-    for (int64_t t = 0; t < run.count; ++t) lora::widen(x.at<T>(run.tokens[t], start), x.stride(1), count, widened[t]);
+  T copies[kTileRanks][kPiece];
+  for (int64_t start = 0, count; start < x.size(1); start += count) {
+    const int64_t left = x.size(1) - start;
+    count = left < kPair ? left : std::min(kPiece, left / kPair * kPair);
+    for (int64_t t = 0; t < run.count; ++t) {
+      const T* from = dense(x.at<T>(run.tokens[t], start), x.stride(1), count, copies[0]);
+      float* to = widened[t];
+#pragma GCC unroll 2
+      for (const T* end = from + count; from < end; from += kPair, to += kPair) {
+        const F32 second = lora::load_half<1>(from);
+        store(to, lora::load_half<0>(from));
+        store(to + kLanes, second);
+      }
+    }
+    const bool is_last = left - count < kPair;
+    const lora::Run& coming = is_last ? next : run;
     for (int64_t rank = 0; rank < ranks; rank += kTileRanks) {
-      const T* rows[kTileRanks];
+      const int64_t token = coming.tokens[std::min(rank / kTileRanks, coming.count - 1)];
+      const T *ahead = x.at<T>(token, is_last ? 0 : start + count), *rows[kTileRanks];
       for (int r = 0; r < kTileRanks; ++r) {
         // Past the last row it is that row again, whose extra sums nobody reads.
-        rows[r] = a.at<T>(run.adapter, first + std::min(rank + r, ranks - 1), start);
-        if (a.stride(2) == 1) continue;
-        for (int64_t i = 0; i < count; ++i) gathered[r][i] = rows[r][i * a.stride(2)];
-        rows[r] = gathered[r];
+        const T* row = a.at<T>(run.adapter, first + std::min(rank + r, ranks - 1), start);
+        rows[r] = dense(row, a.stride(2), count, copies[r]);
       }
-      lora::with_token_count(run.count, [&]<int Tokens>() { add_tile<Tokens>(widened, rows, count, sums + rank); });
+      lora::with_token_count(run.count,
+                             [&]<int Tokens>() { add_tile<Tokens>(widened, rows, count, ahead, sums + rank); });
     }
   }
 }
@@ -78,17 +102,19 @@ void lora_shrink(Tensor x, Tensor a, Tensor ids, float scale, std::optional<int6
   const int64_t parts = ceil_div(rows, kItemRanks);
   auto* sum = sum_run<float>;
   with_float_type(x.dtype, [&]<class T>() { sum = sum_run<T>; });
-  parallel_for(runs.size() * parts, x.size(1) * std::min(rows, kItemRanks) / 4 + 64, [&](int64_t begin, int64_t end) {
-    for (int64_t item = begin; item < end; ++item) {
-      const lora::Run& run = runs[item / parts];
-      const int64_t first = item % parts * kItemRanks, ranks = std::min(kItemRanks, rows - first);
-      float sums[kTileTokens * kItemRanks] = {};
-      sum(x, a, run, first, ranks, sums);
-      for (int64_t t = 0; t < run.count; ++t) {
-        for (int64_t r = 0; r < ranks; ++r) result(run.tokens[t], first + r) = scale * sums[t * kItemRanks + r];
-      }
-    }
-  });
+  lora::share_out(runs.size() * parts, x.size(1) * std::min(rows, kItemRanks) / 4 + 64,
+                  [&](int64_t begin, int64_t end) {
+                    for (int64_t item = begin; item < end; ++item) {
+                      const lora::Run& run = runs[item / parts];
+                      const int64_t first = item % parts * kItemRanks, ranks = std::min(kItemRanks, rows - first);
+                      float sums[kTileTokens * kItemRanks] = {};
+                      sum(x, a, run, runs[std::min(item + 1, end - 1) / parts], first, ranks, sums);
+                      for (int64_t t = 0; t < run.count; ++t) {
+                        for (int64_t r = 0; r < ranks; ++r)
+                          result(run.tokens[t], first + r) = scale * sums[t * kItemRanks + r];
+                      }
+                    }
+                  });
 }
 
 }  // namespace
