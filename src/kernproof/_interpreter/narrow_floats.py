@@ -109,9 +109,8 @@ def _dot(self: Any, a: Any, b: Any, accumulator: Any, precision: Any, *rest: Any
     left, right = to_wide(a).data, to_wide(b).data
     if a.dtype.scalar.is_fp32() and precision.name == "TF32":  # tensor cores read only ten bits of the mantissa
         left, right = ((each.view(np.int32) & ~0x1FFF).view(np.float32) for each in (left, right))
-    # Integer products are exact in float64, where numpy has a fast routine for them.
-    wide = np.float32 if accumulator.dtype.scalar.name in ("fp32", "fp16") else np.float64
-    product = np.matmul(left.astype(wide), right.astype(wide)).astype(accumulator.data.dtype)
+    # In float64 integer products are exact, and a row's place in the tile, by which BLAS orders its sum, does not show.
+    product = np.matmul(left.astype(np.float64), right.astype(np.float64)).astype(accumulator.data.dtype)
     return TensorHandle(product + accumulator.data, accumulator.dtype.scalar)
 
 
