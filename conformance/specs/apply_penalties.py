@@ -16,14 +16,14 @@ class ApplyPenalties(LogitsSpec):
         **logits_fields("normal", "masked", "shifted", "zeros", "integers", "tiny", "huge", "nonfinite", "dead_rows"),
         "P": Size(131072, usual=40),
         "T": Size(65537, usual=40),
-        "tokens": Choice("anywhere", "edges", "repeated"),
+        "tokens": Choice("anywhere", "edges", "repeated", "same"),
         "padding": Choice("none", "right", "holes"),
         "penalties": Choice("mixed", "all", "dyadic"),
         "index": Choice("int64", "int32"),
     }
     fixed = (
         "B=8,V=128256,P=1024,T=256,dtype=f32,padding=right,then=threads",
-        "B=1,V=7,P=3,T=65537,dtype=f32,values=integers,tokens=repeated,penalties=dyadic",
+        "B=1,V=7,P=3,T=65537,dtype=f32,values=integers,tokens=same,penalties=dyadic",
     )
     typical = tuple(f"{case},P=20,T=20,penalties=all" for case in LogitsSpec.typical)
     benchmarks: ClassVar = {"32x128256": on_full_batch("P=1024,T=256,penalties=all")}
@@ -33,7 +33,7 @@ class ApplyPenalties(LogitsSpec):
         return max(recipe.B, 1) * min(recipe.V + recipe.P + recipe.T + 32, ONE_ROW)
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
-        few = draw.places(recipe.V, (draw.pick([1, 3]) if recipe.tokens == "repeated" else 24,))
+        few = draw.places(recipe.V, ({"repeated": 3, "same": 1}.get(recipe.tokens, 24),))
 
         def ids(width: int) -> torch.Tensor:
             shape = (recipe.B, width)

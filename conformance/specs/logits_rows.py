@@ -27,6 +27,12 @@ def _tile_edges(draw: Draw, x: torch.Tensor) -> torch.Tensor:
     return (x / 4).masked_fill(((columns + 1) % tile > 1) & (columns < x.shape[1] - 2), -math.inf)
 
 
+def _ends(draw: Draw, x: torch.Tensor) -> torch.Tensor:
+    """Only the last tokens, or in odd rows the first: whole tiles of -inf come before or after all the mass."""
+    columns, is_odd = torch.arange(x.shape[1]), torch.arange(len(x))[:, None] % 2 == 1
+    return x.masked_fill(torch.where(is_odd, columns, columns.flip(0)) >= draw.integer(2, 6), -math.inf)
+
+
 def _masked(draw: Draw, x: torch.Tensor) -> torch.Tensor:
     """As a grammar leaves them: scattered bans, or one long run of them from either end."""
     columns, edge = torch.arange(x.shape[1]), draw.places(x.shape[1], (len(x), 1))
@@ -69,6 +75,7 @@ _FROM_NORMAL: dict[str, Callable[[Draw, torch.Tensor], torch.Tensor]] = {
     "ties": lambda draw, x: (x * draw.among([1.0, 2.0, 8.0], (len(x), 1))).round() / 2,
     "sparse": _sparse,
     "tile_edges": _tile_edges,
+    "ends": _ends,
     "masked": _masked,
     "long_tail": _long_tail,
     "clustered": _clustered,

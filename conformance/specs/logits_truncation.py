@@ -19,6 +19,12 @@ from kernproof.conformance.specs.logits_softmax import (
 
 _USUAL_P = [0.1, 0.3, 0.5, 0.8, 0.9, 0.95, 0.99]
 _EXTREME_P = [0.0, 2.0**-126, 1e-8, 1e-4, 0.999, 0.9999, 0.99999, 1 - U]
+_TOO_FEW, _TOO_MANY = "drops tokens that must stay", "keeps tokens that must go"
+
+
+def _must_keep(what: str, missing: torch.Tensor, got: torch.Tensor, given: torch.Tensor) -> None:
+    if missing.any():
+        raise Violation("logits", f"must keep {what}", missing, got, given, cause=_TOO_FEW)
 
 
 def _top_k(ordered: torch.Tensor, k: torch.Tensor, ties: str = "all") -> torch.Tensor:
@@ -44,14 +50,15 @@ class TopKTopP(LogitsSpec):
     }
     fixed = (
         "B=8,V=128256,dtype=f32,k=50,p=0.9,then=threads",
-        "B=12,V=151937,dtype=bf16,values=mixed",
-        "B=12,V=50257,dtype=f16,values=mixed,k=50,p=off,logits.layout=sliced",
-        "B=12,V=65539,dtype=f32,values=mixed,k=off,p=boundary",
+        "B=13,V=151937,dtype=bf16,values=mixed",
+        "B=13,V=50257,dtype=f16,values=mixed,k=50,p=off,logits.layout=sliced",
+        "B=13,V=65539,dtype=f32,values=mixed,k=off,p=boundary",
         # One row each, which is what an interpreted kernel has time for.
         "B=1,V=262208,dtype=f32,values=flat,k=off,p=0.9",
         "B=1,V=131073,dtype=f32,k=near_V,p=off",
         "B=1,V=50257,dtype=f32,values=long_tail,k=off,p=0.9",
         "B=1,V=32003,dtype=f32,values=clustered,k=50,p=off",
+        "B=2,V=32771,dtype=f32,values=ends,k=off,p=boundary",
         "B=3,V=32003,dtype=f32,values=tile_edges,k=off,p=boundary",
         "B=1,V=32003,dtype=bf16,values=constant,k=50,p=0.9",
     )
@@ -76,9 +83,9 @@ class TopKTopP(LogitsSpec):
         kept = kept_tokens(given.logits, got)
         live, x = judged_rows(given.logits)
         below_best = x < x.amax(1, keepdim=True)
-        require("logits", "must keep a token in every row", kept.any(1, keepdim=True) | below_best | ~live, got, x)
+        _must_keep("a token in every row", ~kept.any(1, keepdim=True) & ~below_best & live, got, x)
         lowest_kept = x.masked_fill(~kept, math.inf).amin(1, keepdim=True)
-        require("logits", "must keep every token above a kept one", kept | (x <= lowest_kept) | ~live, got, x)
+        _must_keep("every token above a kept one", ~kept & (x > lowest_kept) & live, got, x)
 
         # The kept tokens are now known to be the first `count` in descending order.
         count, p = kept.sum(1, keepdim=True).clamp(min=1), given.p.double()[:, None]
@@ -89,7 +96,8 @@ class TopKTopP(LogitsSpec):
             if (wrong := live & ~right).any():
                 row = int(wrong.nonzero()[0, 0])
                 found = f"with k={int(given.k[row])} and p={float(p[row]):.9g} it keeps {int(count[row])}"
-                raise Violation("logits", f"{rule.format(f'{float(shown[row]):.9g}')} ({found})", wrong & tokens, got)
+                message = f"{rule.format(f'{float(shown[row]):.9g}')} ({found})"
+                raise Violation("logits", message, wrong & tokens, got, cause=_TOO_MANY if tokens is last else _TOO_FEW)
 
         last = kept & (x == lowest_kept)
         following = ~kept & (x == x.masked_fill(kept, -math.inf).amax(1, keepdim=True))
@@ -170,7 +178,7 @@ class MinP(LogitsSpec):
         top, log_p = x.amax(1, keepdim=True).double(), case.given.p.double().log()[:, None]
         gap, error = x - top, _log_ratio_error(top, log_p.nan_to_num(neginf=0.0))
         may_go = ((gap < log_p + error) & (gap < 0)) | (x == -math.inf)
-        require("logits", "must keep a token that is p times as probable as the best", kept | may_go | ~live, got, x)
+        _must_keep("a token that is p times as probable as the best", ~kept & ~may_go & live, got, x)
         require(
             "logits",
             "must drop a token less than p times as probable as the best",

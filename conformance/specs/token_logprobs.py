@@ -23,12 +23,13 @@ class TokenLogprobs(LogitsSpec):
     }
     fixed = (
         "B=8,V=128256,dtype=f32,num_top=5,then=threads",
-        "B=12,V=151937,dtype=bf16,values=mixed,num_top=20,logits.layout=sliced",
+        "B=13,V=151937,dtype=bf16,values=mixed,num_top=20,logits.layout=sliced",
         "B=2,V=2053,dtype=f32,values=ties,num_top=1025",
         # Few rows, which is what an interpreted kernel has time for.
         "B=1,V=262208,dtype=f32,values=long_tail,num_top=2,tokens=worst",
         "B=1,V=131073,dtype=bf16,values=ramp,num_top=2,tokens=edges",
         "B=3,V=32003,dtype=f32,values=sparse,num_top=5",
+        "B=2,V=32771,dtype=f32,values=ends,num_top=2",
         "B=1,V=65539,dtype=f32,values=tile_edges,num_top=2",
         "B=2,V=16411,dtype=f32,values=clustered,num_top=20",
         "B=2,V=67,dtype=f32,values=masked,num_top=65",
