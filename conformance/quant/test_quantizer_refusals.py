@@ -50,7 +50,6 @@ REFUSALS = {
     "needs a static zero_point": lambda: ops.fake_quant(X, scale=1.0, asymmetric=True),
     "scale does not apply to mxfp8": lambda: ops.fake_quant(X, format="mxfp8", scale=1.0),
     "group_size does not apply to nvfp4": lambda: ops.fake_quant(X, format="nvfp4", group_size=32),
-    "scale_rule does not apply to int8": lambda: ops.fake_quant(X, scale_rule="ceil"),
     "fake_quant: power_of_two applies only": lambda: ops.fake_quant(X, asymmetric=True, power_of_two=True),
     "quant_fp8: power_of_two applies only": lambda: ops.quant_fp8(X, scale=1.0, power_of_two=True),
 }

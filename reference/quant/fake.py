@@ -47,7 +47,6 @@ def _result(call: Call) -> tuple[Result]:
         ("group_rows", call.group_rows != 1, not scheme.block),
         ("per_tensor", call.per_tensor, not scheme.block),
         ("power_of_two", call.power_of_two, not scheme.block),
-        ("scale_rule", call.scale_rule != "floor", call.format in MX_SCHEMES),
     ):
         if is_given and not applies:
             raise ArgumentError(f"{option} does not apply to {call.format}")
@@ -94,7 +93,8 @@ def fake_quant(
 
     int8, int4, e4m3fn, e4m3fnuz and e5m2 take the groups, static `scale` and `power_of_two` of `quant_int8`. The two
     integer formats can be `asymmetric` or have a static `zero_point` (from 0 to 15 for int4). For nvfp4, `scale` is the
-    global scale, `nvfp4_global_scale(x)` by default. mxfp4, mxfp8 and mxfp8_e5m2 take only `scale_rule`.
+    global scale, `nvfp4_global_scale(x)` by default. mxfp4, mxfp8 and mxfp8_e5m2 take only `scale_rule`, which
+    the others ignore.
     NaN and inf become NaN, and so does all that shares a dynamic scale with them. There is no gradient.
     """
     to, wide = SCHEMES[format].codes, x.double()
