@@ -44,8 +44,6 @@ __all__ = [
     "mm_w4a16",
     "paged_attention",
     "quant_fp8",
-    "quant_fp8",
-    "quant_int8",
     "quant_int8",
     "quant_int8_asymmetric",
     "quant_mx",
