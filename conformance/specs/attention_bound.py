@@ -33,18 +33,22 @@ def true_and_error(
         limits = torch.finfo(dtype if conventions[point] == "query" else torch.float32)
         return limits.eps / 2 + factor, max(limits.tiny * limits.eps / 2, _SMALLEST)
 
-    def conversion_error(x: torch.Tensor) -> torch.Tensor:
-        """Of a key or a value: two products with scales, and what its dtype cannot hold of it."""
-        error = x.abs() * (3 * _U + factor)
-        return error + (x.to(dtype).double() - x).abs() if conventions["dequantized"] == "query" else error
+    def laid_out(x: torch.Tensor) -> torch.Tensor:
+        return x.transpose(0, 1).to(torch.float64, memory_format=torch.contiguous_format, copy=True)
 
+    def converted(by: torch.Tensor, x: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+        """by @ the error of keys or values: two products with scales, and what the query's dtype cannot hold."""
+        error = (3 * _U + factor) * (by @ sizes)
+        return error + by @ (x.to(dtype).double() - x).abs() if is_narrowed else error
+
+    is_narrowed = conventions["dequantized"] == "query" and key.dtype != dtype
     q = query.double().unflatten(1, (heads, -1)).permute(1, 2, 0, 3).flatten(1, 2) * scale
-    key, value = key.permute(1, 2, 0), value.transpose(0, 1)
-    hidden = hidden.repeat(query.shape[1] // heads, 1)
-    is_nan = value.isnan() | key.isnan().any(1)[:, :, None]
-    sees_nan = (~hidden).double() @ is_nan.double() > 0 if is_nan.any() else None
-    if sees_nan is not None:
+    key, value, hidden = laid_out(key).mT, laid_out(value), hidden.repeat(query.shape[1] // heads, 1)
+    sees_nan = None
+    if (key.sum() + value.sum()).isnan():
+        sees_nan = (~hidden).double() @ (value.isnan() | key.isnan().any(1)[:, :, None]).double() > 0
         key, value = key.nan_to_num(0.0), value.nan_to_num(0.0)
+    key_sizes, value_sizes = key.abs(), value.abs()
 
     scores = (q @ key).masked_fill_(hidden, -math.inf)
     weights, top = scores.softmax(-1), scores.amax(-1, keepdim=True)
@@ -54,18 +58,20 @@ def true_and_error(
     # A score's error: its dot product, the scale and log2(e), and subtracting the maximum, at once or in steps.
     relative, absolute = precision("scaled_query")
     q_error = q.abs() * (relative + (width + 4) * _U) + absolute
-    slip = q_error @ key.abs() + (q.abs() + q_error) @ conversion_error(key)
+    slip = q_error @ key_sizes + converted(q.abs() + q_error, key, key_sizes)
     slip += 4 * _U * (top - scores).masked_fill_(hidden, 0.0) + 2 * _U * top.abs()
     # Each later maximum rescales a term once more, and is a term itself.
     slip = (slip + terms * (_EXP + _U)).clamp_(max=300)
     moved, least_total = weights * slip.expm1(), (weights * (-slip).exp()).sum(-1, keepdim=True)
-    error = (moved @ value.abs() + moved.sum(-1, keepdim=True) * true.abs()) / least_total
+    error = (moved @ value_sizes + moved.sum(-1, keepdim=True) * true.abs()) / least_total
 
     # Then the weights are rounded, summed with and without the values, and divided.
     relative, absolute = precision("weights")
     rounding = 2 * relative + (2 * terms + 6) * _U
-    error += (rounding * ((weights + moved) @ value.abs()) + (weights + moved) @ conversion_error(value)) / least_total
-    error += absolute * ((~hidden).double() @ value.abs() + (~hidden).sum(-1, keepdim=True) * true.abs()) + _SMALLEST
+    error += (
+        rounding * ((weights + moved) @ value_sizes) + converted(weights + moved, value, value_sizes)
+    ) / least_total
+    error += absolute * ((~hidden).double() @ value_sizes + (~hidden).sum(-1, keepdim=True) * true.abs()) + _SMALLEST
 
     if sees_nan is not None:
         true.masked_fill_(sees_nan, math.nan)

@@ -99,17 +99,19 @@ class PagedAttention(Spec):
         is_free = torch.zeros(got.shape, dtype=torch.bool)
         alike = defaultdict(list)
         for span in spans(given.seq_lens, given.query_start_loc, given.causal, given.sliding_window):
-            alike[len(span.hidden), span.end].append(span)
-        for (count, end), same in alike.items():  # judged at once, as if they were more heads of one sequence
+            alike[len(span.hidden), span.end, span.sequence * span.end * case.recipe.H * case.recipe.D >> 18].append(
+                span
+            )
+        for (count, end, _), same in alike.items():  # short ones are judged at once, as more heads of one sequence
             rows = torch.tensor([span.queries.start for span in same]) + torch.arange(count)[:, None]
             tokens, size = torch.arange(same[0].first, end)[:, None], case.recipe.size
             block = table[torch.tensor([span.sequence for span in same]), tokens // size]
             slots = block.flatten(), (tokens % size).expand_as(block).flatten()
-            key, value = (each.read(*slots).double().reshape(len(tokens), -1, case.recipe.D) for each in pages)
+            key, value = (each.read(*slots).reshape(len(tokens), -1, case.recipe.D) for each in pages)
             both = true_and_error(given.query[rows].flatten(1, 2), key, value, scale, same[0].hidden, case.conventions)
             true[rows], error[rows] = (each.unflatten(1, (len(same), -1)) for each in both)
             if case.recipe.values == "nonfinite":  # 0 * NaN spreads it to the queries that it is hidden from
-                is_spoiled = (key + value).isnan().any(2).any(0).repeat_interleave(case.recipe.group)
+                is_spoiled = (key.isnan() | value.isnan()).any(2).any(0).repeat_interleave(case.recipe.group)
                 is_free[rows] = is_spoiled.view(len(same), -1, 1)
         if "shows_nonfinite" in case.properties:
             require("output", "must show a NaN that its query sees", ~(true.isnan() & got.isfinite()), got)
