@@ -22,7 +22,7 @@ class PagedAttention(Spec):
     fields: ClassVar = {
         "B": Size(1025, usual=4, interpreted=9),
         "L": Size(131073, usual=100, interpreted=1025),
-        "Q": Size(2049, least=1, usual=24, interpreted=129),
+        "Q": Size(2049, least=1, usual=80, interpreted=129),
         "H": Size(128, least=1, usual=3, interpreted=9),
         "group": Size(128, least=1, usual=6),
         "D": Size(576, least=1, usual=48),
