@@ -14,6 +14,7 @@ from kernproof.conformance.peers import peer
 from kernproof.conformance.peers.libraries import vllm_cpp
 from kernproof.reference.fake_quant.experts import expert_weight
 from kernproof.reference.layers.moe_method import ACTIVATIONS, gated, mix_experts
+from kernproof.reference.torch_utils import canonicalize_singleton_dim_strides
 
 Arguments = dict[str, Any]
 _WITHOUT_HOLES = ["even", "same", "skewed", "repeated"]
@@ -24,6 +25,8 @@ def vllm_cpu_fused_moe() -> Callable[..., Any]:
     kernels = vllm_cpp()
 
     def prepare(given: Arguments) -> Arguments:
+        # It refuses a single row whose stride is not its width.
+        given = given | {name: canonicalize_singleton_dim_strides(given[name]) for name in ("x", "w13", "w2")}
         packed = {name: torch.empty_like(given[name]) for name in ("w13", "w2")}
         for name, into in packed.items():
             kernels.prepack_moe_weight(given[name], into, "vec")
