@@ -54,7 +54,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor, scale: f
 def _tokens(first: int, length: int, size: int, fault: str) -> Tensor:
     first = first // size * size if fault == "reads_stale_values_before_the_window" else first
     end = -(-length // size) * size if fault == "reads_stale_values_past_the_end" else length
-    tokens = torch.arange(first, min(end, 32768) if fault == "at_most_32768_tokens" else end)
+    tokens = torch.arange(first, end)[: 32768 if fault == "at_most_32768_tokens" else None]
     return tokens[tokens != 511] if fault == "drops_the_end_of_a_partition" and length > 512 else tokens
 
 
