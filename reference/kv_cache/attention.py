@@ -77,10 +77,10 @@ def _check_values(call: Call) -> None:
     infer=_results,
     check_values=_check_values,
     conventions=(
-        Convention("weights", ("query", "float32"), "the dtype in which attention weights meet the values"),
-        Convention("dequantized", ("query", "float32"), "the dtype to which keys and values are converted"),
-        Convention("scaled_query", ("float32", "query"), "the dtype of query * scale, if the query is scaled first"),
-        Convention("products", ("float32", "tf32"), "the precision of float32 factors"),
+        Convention("weights", ("query", "f32"), "the dtype in which attention weights meet the values"),
+        Convention("dequantized", ("query", "f32"), "the dtype to which keys and values are converted"),
+        Convention("scaled_query", ("f32", "query"), "the dtype of query * scale, if the query is scaled first"),
+        Convention("products", ("f32", "tf32"), "the precision of float32 factors"),
     ),
 )
 def paged_attention(

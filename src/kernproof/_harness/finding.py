@@ -76,7 +76,12 @@ def _pattern(violation: Violation) -> str | None:
         return f"returns all zeros for {violation.name}"
     ratios = (got / violation.expected.double())[violation.wrong]
     ratio = float(ratios[0])
-    if len(ratios) > 1 and ratio and abs(ratio - 1) > 1e-3 and ((ratios / ratio - 1).abs() < 1e-3 * abs(ratio - 1)).all():
+    if (
+        len(ratios) > 1
+        and ratio
+        and abs(ratio - 1) > 1e-3
+        and ((ratios / ratio - 1).abs() < 1e-3 * abs(ratio - 1)).all()
+    ):
         return f"every wrong value of {violation.name} is {ratio:.5g} times the right one"
     if violation.got.dtype == torch.float32 and violation.expected.is_floating_point():
         for narrow in (torch.bfloat16, torch.float16):

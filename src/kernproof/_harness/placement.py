@@ -1,7 +1,6 @@
 """The harness owns the memory: every tensor lies between guard bands, with poison in its gaps."""
 
 import ctypes
-import math
 import mmap
 from dataclasses import dataclass
 
@@ -37,8 +36,9 @@ class Placed:
         values = content.values if isinstance(content, Sparse) else content
         shape = (content.size, *values.shape[1:]) if isinstance(content, Sparse) else tuple(values.shape)
         strides, itemsize = strides_for(layout, shape, salt), values.itemsize
-        if isinstance(content, Sparse) and layout == "permuted":  # its rows must stay whole
-            strides = [math.prod(shape[1:]), *strides_for(layout, shape[1:], salt)]
+        if isinstance(content, Sparse) and strides[0] < _span(shape[1:], strides[1:]):  # its rows must stay whole
+            inner = strides_for(layout, shape[1:], salt)
+            strides = [_span(shape[1:], inner), *inner]
         self.name = name
         self.span = _span(shape, strides) * itemsize
         rows = content.rows if isinstance(content, Sparse) else None
