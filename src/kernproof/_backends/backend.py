@@ -66,10 +66,13 @@ class BuiltIn(Backend):
     def find_launch(self, op: Op) -> Launch | None:
         raise NotImplementedError
 
+    def promises(self, op: Op) -> tuple[str, ...]:
+        return op.properties
+
     def kernel(self, op: Op) -> Kernel | None:
         if self.find_launch(op) is None:
             return None
-        return Kernel(op, self.dispatcher(op), Declaration(device=self.device, properties=op.properties))
+        return Kernel(op, self.dispatcher(op), Declaration(device=self.device, properties=self.promises(op)))
 
     def launch(self, op: Op, call: Call) -> Launch | str:
         return self.find_launch(op) or "it has no kernel for this op"
@@ -78,6 +81,10 @@ class BuiltIn(Backend):
 class Reference(BuiltIn):
     def find_launch(self, op: Op) -> Launch:
         return op.launch_formula
+
+    def promises(self, op: Op) -> tuple[str, ...]:
+        """torch's sums change their order with the threads and the batch, and float64 hides that only nearly always."""
+        return tuple(each for each in op.properties if each not in ("thread_invariant", "batch_invariant"))
 
     def refuses_device(self, device: torch.device) -> bool:
         return False
