@@ -28,7 +28,6 @@ struct PlainWeights {
 
   Tensor matrix;
   int64_t width = matrix.size(1), columns = matrix.size(0), depth = round_up(width, kChunk);
-  int64_t streamable = matrix.stride(1) == 1 ? width / kChunk * kChunk : 0;
 
   static void reorder(float*) {}
 
@@ -45,24 +44,6 @@ struct PlainWeights {
 
   void prefetch(int64_t n, int64_t start, int64_t count) const {
     prefetch_bytes(matrix.at<T>(n, start), count * sizeof(T));
-  }
-
-  template <int Rows>
-  KERNPROOF_INLINE void dot(int64_t n, int64_t start, int64_t count, const float* x, F32 (&sums)[Rows]) const {
-    const T* const from = matrix.at<T>(n, start);
-    const int64_t ahead = stream_lookahead(matrix.stride(0) * sizeof(T));
-    F32 partial[2 * Rows] = {};
-    for (int64_t k = 0; k < count; k += kChunk) {
-      prefetch_bytes(reinterpret_cast<const char*>(from + k) + ahead, kChunk * sizeof(T));
-      unrolled<kChunk / kLanes>([&](auto v) KERNPROOF_INLINE_LAMBDA {
-        const F32 values = load(from + k + v * kLanes);
-        unrolled<Rows>([&](auto row) KERNPROOF_INLINE_LAMBDA {
-          F32& sum = partial[2 * row + v % 2];
-          sum = multiply_add(load(x + row * kStreamSpan<Rows> + k + v * kLanes), values, sum);
-        });
-      });
-    }
-    unrolled<Rows>([&](auto row) KERNPROOF_INLINE_LAMBDA { sums[row] += partial[2 * row] + partial[2 * row + 1]; });
   }
 };
 

@@ -2,6 +2,7 @@
 // intermediate value is float32.
 #include "experts.h"
 #include "export.h"
+#include "gemm/few_rows.h"
 #include "vec/exp.h"
 
 namespace kernproof {
@@ -79,11 +80,17 @@ void multiply_by(const Expert& expert, const Step& step) {
   multiply(ExpertProduct<Weights>{Weights(expert), step});
 }
 
+template <class T>
+void multiply_by_plain(const Expert& expert, const Step& step) {
+  if (step.rows > kFewRows || expert.matrix.stride(1) != 1) return multiply_by<PlainWeights<T>>(expert, step);
+  multiply_few_rows<T>(ExpertProduct<PlainWeights<T>>{PlainWeights<T>(expert), step});
+}
+
 auto multiplier_of(DType dtype) {
   switch (dtype) {
-    case DType::kFloat32: return multiply_by<PlainWeights<float>>;
-    case DType::kHalf: return multiply_by<PlainWeights<Half>>;
-    case DType::kBFloat16: return multiply_by<PlainWeights<BFloat16>>;
+    case DType::kFloat32: return multiply_by_plain<float>;
+    case DType::kHalf: return multiply_by_plain<Half>;
+    case DType::kBFloat16: return multiply_by_plain<BFloat16>;
     case DType::kInt8: return multiply_by<QuantizedWeights<Int8Chunks>>;
     case DType::kE4M3: return multiply_by<QuantizedWeights<E4M3Chunks>>;
     default: return multiply_by<QuantizedWeights<Int4Chunks>>;

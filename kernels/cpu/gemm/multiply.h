@@ -2,7 +2,7 @@
 //
 //   Arithmetic, kChunk       how cells are multiplied, and how many of them are decoded at once (kLanes or more)
 //   rows, columns, depth     M, N, and K in cells, rounded up to whole chunks
-//   streamable               how many of a weight row's first cells `dot` can take; 0 rules it out
+//   streamable               how many of a weight row's first cells `dot` can take; without it, no `dot` is needed
 //   read_x(m, start, count, to), read_weights(n, start, count, to)
 //                            whole chunks of a row as cells; their products past K must be zero
 //   prefetch(n, start, count)
@@ -130,11 +130,14 @@ template <class Product>
 void multiply(const Product& product) {
   const int64_t rows = product.rows, columns = product.columns, cost = 1 + product.depth / kProductsPerElement;
   if (rows == 0) return;
-  if (rows <= kMostStreamedRows && product.streamable > 0) {
-    const auto stream = rows == 1   ? stream_columns<1, Product>
-                        : rows == 2 ? stream_columns<2, Product>
-                                    : stream_columns<kMostStreamedRows, Product>;
-    return parallel_for(columns, rows * cost, [&](int64_t begin, int64_t end) { stream(product, begin, end - begin); });
+  if constexpr (requires { product.streamable; }) {
+    if (rows <= kMostStreamedRows && product.streamable > 0) {
+      const auto stream = rows == 1   ? stream_columns<1, Product>
+                          : rows == 2 ? stream_columns<2, Product>
+                                      : stream_columns<kMostStreamedRows, Product>;
+      return parallel_for(columns, rows * cost,
+                          [&](int64_t begin, int64_t end) { stream(product, begin, end - begin); });
+    }
   }
   const int64_t height = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), rows > kLanes ? 2 * kLanes : kLanes);
   parallel_for(ceil_div(rows, height) * ceil_div(columns, kStripColumns), height * kStripColumns * cost,
