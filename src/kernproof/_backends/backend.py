@@ -83,7 +83,7 @@ class Reference(BuiltIn):
         return op.launch_formula
 
     def promises(self, op: Op) -> tuple[str, ...]:
-        """torch's sums change their order with the threads and the batch, and float64 hides that only nearly always."""
+        """torch's sums change their order with the threads and the batch, which float64 does not always hide."""
         return tuple(each for each in op.properties if each not in ("thread_invariant", "batch_invariant"))
 
     def refuses_device(self, device: torch.device) -> bool:

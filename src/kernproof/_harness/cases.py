@@ -1,7 +1,7 @@
 """The list of cases for one kernel under one profile."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -15,6 +15,7 @@ from kernproof._harness.support import Narrower, Support
 
 _FIRST_BATCH = 48
 _ROOM = 16
+_SWEPT_PER_LONG_CASE = 50
 
 
 @dataclass
@@ -72,14 +73,38 @@ def _caps(spec: Spec, is_interpreted: bool) -> dict[str, int]:
 @cache
 def _generated(spec: Spec, effort: Effort, seed: int, is_interpreted: bool) -> tuple[list[Recipe], int]:
     """The recipes, and how many of them did not reach the size that they are about."""
-    caps = _caps(spec, is_interpreted)
     drawn = [(recipe, None) for recipe in generate.drawn(spec, effort.drawn, seed)]
-    recipes, made_smaller = [], 0
-    for recipe, about in generate.swept(spec, effort.swept, seed) + drawn:
+    wanted = generate.swept(spec, effort.swept, seed) + drawn
+    if is_interpreted:
+        recipes = list(_interpretable(spec, wanted, effort))
+    else:
+        recipes = [within(spec, recipe, about, effort) for recipe, about in wanted]
+    pairs = zip(recipes, wanted, strict=True)
+    return recipes, sum(about is not None and recipe[about] < original[about] for recipe, (original, about) in pairs)
+
+
+def _interpretable(spec: Spec, wanted: list[tuple[Recipe, str | None]], effort: Effort) -> Iterator[Recipe]:
+    """A long case takes the interpreter seconds, so each size gets only a few, of which its largest comes first."""
+    caps, allowance = _caps(spec, is_interpreted=True), max(effort.swept // _SWEPT_PER_LONG_CASE, 1)
+    long_cases: Counter[str | None] = Counter()
+    for recipe, about in wanted:
         capped = recipe.but(**{name: min(recipe[name], cap) for name, cap in caps.items()})
-        recipes.append(within(spec, capped, about, effort))
-        made_smaller += about is not None and recipes[-1][about] < recipe[about]
-    return recipes, made_smaller
+        capped = within(spec, capped, about, effort)
+        is_long = spec.work(capped) > 2 * effort.usual_work or any(
+            capped[name] > cap // 2 + 1 for name, cap in caps.items()
+        )
+        long_cases[about] += is_long
+        if is_long and long_cases[about] > allowance:
+            folded = {name: recipe[name] % (cap // 2) + 1 for name, cap in caps.items() if recipe[name] > cap // 2 > 0}
+            capped = within(
+                spec,
+                recipe.but(**{name: max(size, spec.sizes[name].least) for name, size in folded.items()}),
+                None,
+                effort,
+            )
+        elif is_long:
+            capped = capped.but(then="nothing")
+        yield capped.but(then="nothing") if capped.then == "threads" else capped  # it has only one
 
 
 def within(spec: Spec, recipe: Recipe, about: str | None, effort: Effort) -> Recipe:

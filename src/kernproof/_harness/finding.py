@@ -47,7 +47,8 @@ def describe(violation: Violation, kind: str, stored: torch.Tensor | None, unwri
         f" ({int(wrong.sum()):,} of {wrong.numel():,} wrong)"
     )
     untouched = (
-        stored is not None
+        violation.expected is not None
+        and stored is not None
         and unwritten is not None
         and stored.shape == wrong.shape
         and bool((as_bits(stored) == as_bits(unwritten))[wrong].all())
