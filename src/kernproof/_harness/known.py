@@ -34,7 +34,7 @@ class Known:
     place: str
 
     def applies(self, op: str, backend: str) -> bool:
-        return self.op == op and self.backend in (None, backend)
+        return self.op == op and (self.backend is None or self.backend.lower() == backend.lower())
 
     def covers(self, recipe: Recipe) -> bool:
         return all(any(test(recipe[name]) for test in tests) for name, tests in self.when.items())
