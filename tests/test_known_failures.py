@@ -33,10 +33,8 @@ def test_an_entry_whose_cases_pass_is_stale(kernproof, candidate, tmp_path):
 
 
 def test_a_file_as_windows_saves_it(tmp_path):
-    text = (
-        "format = 1\n\n" + ENTRY + 'when = { dtype = ["F16", "bf16"], x.layout = "Sliced", K = "not multiple of 8" }\n'
-    text += 'backend = "ACME"\n'
-    )
+    when = 'when = { dtype = ["F16", "bf16"], x.layout = "Sliced", K = "not multiple of 8" }'
+    text = f'format = 1\n\n{ENTRY}backend = "ACME"\n{when}\n'
     (tmp_path / "known.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
 
     (entry,) = read_known(tmp_path / "known.toml")
