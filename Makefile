@@ -1,7 +1,5 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-# The folder that holds simde/ (0.8.2 or newer), for `make emulate`.
-SIMDE ?= /usr/include
 ARGS ?=
 
 VENV := .venv
@@ -14,7 +12,7 @@ CPP := CMakeLists.txt $(shell find kernels/cpu)
 PEERS := $(patsubst conformance/peers/requirements/%.txt,$(VENV)/peers/%/.installed,\
 	$(wildcard conformance/peers/requirements/*.txt))
 
-.PHONY: check test lint bench peers mutants emulate asv build clean
+.PHONY: check test lint bench peers mutants build clean
 
 check: build  ## Check every backend that runs here, on generated cases and on real weights
 	$(BIN)/kernproof check --weights $(MODEL) --allow-offline $(ARGS)
@@ -35,16 +33,6 @@ peers: build $(VENV)/.dev $(PEERS)  ## Install other libraries' kernels, to chec
 
 mutants: build  ## Count the wrong kernels that the suite catches
 	$(BIN)/kernproof mutants $(ARGS)
-
-emulate: build  ## Check the AVX-512 sources on an AVX2 processor
-	cmake -S . -B build/emulated -G Ninja -DKERNPROOF_SIMDE=$(abspath $(SIMDE)) \
-		-DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -Dtvm_ffi_DIR=$$($(BIN)/python -m tvm_ffi.config --cmakedir)
-	cmake --build build/emulated --parallel $$(nproc)
-	KERNPROOF_LIBRARIES=$(CURDIR)/build/emulated $(BIN)/kernproof check --backend cpu-avx512 $(ARGS)
-
-asv: build $(VENV)/.dev  ## Add this commit's times to the history in .asv/
-	$(BIN)/asv machine --yes
-	$(BIN)/asv run --environment existing:$(BIN)/python --set-commit-hash $$(git rev-parse HEAD) $(ARGS)
 
 build: $(VENV)/.built
 
@@ -70,3 +58,5 @@ $(VENV)/peers/%/.installed: conformance/peers/requirements/%.txt | $(VENV)/.buil
 	rm -rf $(@D)
 	$(PIP) --no-deps --no-compile --target $(@D) --requirement $<
 	touch $@
+
+include $(wildcard make/*.mk)
