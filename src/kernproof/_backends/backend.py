@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from kernproof._backends.declaration import Declaration
+from kernproof._backends.emulation import MACHINE_CODE
 from kernproof._backends.kernel import Kernel
 from kernproof._errors import ArgumentError, UsageError
 from kernproof._schema import Call, Op, find_op
@@ -28,7 +29,7 @@ class Backend:
             raise UsageError(f"how must be one of {', '.join(HOWS)}, got {how!r}")
         self.name = name
         self.device = device
-        self.how = how
+        self.how = MACHINE_CODE if how == "native" else how
         self.missing = missing
         self._kernels: dict[str, Kernel] = {}
 

@@ -11,7 +11,12 @@ from kernproof._backends.backend import BuiltIn
 from kernproof._schema import Op
 from kernproof._schema.op import Launch
 
-INSTRUCTION_SETS = {"generic": "", "avx2": "AVX2, FMA and F16C", "avx512": "AVX-512 with VNNI"}
+INSTRUCTION_SETS = {
+    "generic": "",
+    "avx2": "AVX2, FMA and F16C",
+    "avx512": "AVX-512 with VNNI",
+    "neon": "Arm's NEON with the dot product extension",
+}
 """Narrowest first, each with what it needs of the processor."""
 
 

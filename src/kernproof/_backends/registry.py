@@ -5,6 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 
 from kernproof._backends.backend import Backend, Reference
 from kernproof._backends.cpu import INSTRUCTION_SETS, Cpu
+from kernproof._backends.emulation import MACHINE_CODE
 from kernproof._backends.triton import Triton
 from kernproof._errors import ArgumentError
 from kernproof._schema import Call, Op
@@ -52,7 +53,7 @@ def best_launch(op: Op, call: Call) -> Launch:
     if call.device.type == "meta":
         raise ArgumentError("tensors on the meta device hold no data")
     for backend in reversed(built_in().values()):
-        if backend.how == "native" and not backend.refuses_device(call.device) and not backend.missing():
+        if backend.how == MACHINE_CODE and not backend.refuses_device(call.device) and not backend.missing():
             launch = backend.launch(op, call)
             if not isinstance(launch, str):
                 return launch

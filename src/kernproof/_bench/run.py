@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
+from kernproof._backends.emulation import MACHINE_CODE
 from kernproof._backends.registry import built_in
 from kernproof._backends.triton import has_gpu
 from kernproof._bench.race import Contestant, race
@@ -43,7 +44,7 @@ def bench(
                     contestants.append(Contestant(examiner, support))
                 elif not examiner.subject.is_peer:
                     notes = [f"{case} is outside what it supports: {', '.join(sorted(reasons))}"]
-                    rows.append(CheckRow(op, examiner.subject.name, "unsupported", "native", 0, notes=notes))
+                    rows.append(CheckRow(op, examiner.subject.name, "unsupported", MACHINE_CODE, 0, notes=notes))
             if contestants:
                 rows += race(case, recipe, contestants, limits, partial(progress, f"{op} {case}"))
     return rows
@@ -56,7 +57,7 @@ def _admit(examiner: Examiner, op: str) -> Support | CheckRow:
         return _untimed(op, subject.name, "interpreted")
     support = examiner.load(op)
     if isinstance(support, str):
-        return CheckRow(op, subject.name, "unsupported", "native", 0, notes=[support])
+        return CheckRow(op, subject.name, "unsupported", MACHINE_CODE, 0, notes=[support])
     if subject.is_peer or subject.name in built_in():
         return support if support.how == "native" else _untimed(op, subject.name, support.how)
     row = check(examiner, op, Settings())

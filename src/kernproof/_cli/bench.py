@@ -7,6 +7,7 @@ import psutil
 import torch
 from typer import Option
 
+from kernproof._backends.emulation import MACHINE_CODE
 from kernproof._backends.registry import built_in
 from kernproof._bench import run
 from kernproof._cli import options
@@ -47,7 +48,7 @@ def bench(
     declared = options.declared(dtype, multiple_of, at_most, only, contiguous, device, convention, None)
     subjects = options.chosen_subjects(backend, impl, declared)
     if not backend:
-        native = [name for name, each in built_in().items() if each.how == "native" and not each.missing()]
+        native = [name for name, each in built_in().items() if each.how == MACHINE_CODE and not each.missing()]
         subjects += map(named_subject, native[-1:] if impl else native[1:] or native)
     cases = _cases(ops, case)
     require_writable(json)

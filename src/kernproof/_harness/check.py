@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
+from kernproof._backends.emulation import MACHINE_CODE
 from kernproof._harness.cases import list_cases
 from kernproof._harness.diagnose import likely_causes, passing_conventions, telling_picture
 from kernproof._harness.finding import Finding
@@ -33,7 +34,7 @@ def check(examiner: Examiner, op: str, settings: Settings) -> CheckRow:
     spec, name = spec_of(op), examiner.subject.name
     support = examiner.load(op)
     if isinstance(support, str):
-        return CheckRow(op, name, "unsupported", "native", 0, notes=[support])
+        return CheckRow(op, name, "unsupported", MACHINE_CODE, 0, notes=[support])
     narrower = Narrower(spec, support)
     support, opening = first_call(examiner, narrower, support)
     cases = list_cases(spec, support, settings.profile, settings.seed, examiner.weights)
@@ -72,7 +73,7 @@ def replay(examiner: Examiner, recipe: Recipe) -> CheckRow:
     spec, name = spec_of(recipe.op), examiner.subject.name
     support = examiner.load(recipe.op)
     if isinstance(support, str):
-        return CheckRow(recipe.op, name, "unsupported", "native", 0, notes=[support])
+        return CheckRow(recipe.op, name, "unsupported", MACHINE_CODE, 0, notes=[support])
     if reasons := Narrower(spec, support).fit(recipe)[1]:
         notes = [f"this case is outside what it supports: {', '.join(sorted(reasons))}"]
         return replace(blank_row(spec, name, support), status="unsupported", notes=notes)

@@ -16,6 +16,7 @@ import torch
 from kernproof import _interpreter
 from kernproof._backends import Declaration, Kernel, find_backend
 from kernproof._backends.declaration import declaration_of
+from kernproof._backends.emulation import MACHINE_CODE
 from kernproof._backends.registry import require_backend
 from kernproof._backends.triton import has_gpu
 from kernproof._errors import UsageError
@@ -29,7 +30,7 @@ class Unavailable(Exception):
 
 class Loaded(NamedTuple):
     kernel: Kernel
-    how: str = "native"
+    how: str = MACHINE_CODE
     """The harness corrects this when it sees the interpreter at work."""
     version: str = ""
 

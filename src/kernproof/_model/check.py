@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kernproof._backends.declaration import DTYPES
+from kernproof._backends.emulation import MACHINE_CODE
 from kernproof._errors import ArgumentError, UsageError
 from kernproof._harness.check import blank_row, first_call
 from kernproof._harness.results import CheckRow
@@ -117,7 +118,7 @@ def _dtype_for(stored: torch.dtype, declared: Sequence[Support]) -> torch.dtype:
 def _row(examiner: Examiner, op: str, is_called: bool, profile: str) -> CheckRow:
     support = examiner.load(op) if is_called else "the model never calls this op"
     if isinstance(support, str):
-        return CheckRow(op, examiner.subject.name, "unsupported", "native", 0, notes=[support])
+        return CheckRow(op, examiner.subject.name, "unsupported", MACHINE_CODE, 0, notes=[support])
     # A small case shows whether the kernel is interpreted. Only the model's own calls count for the verdict.
     support, _ = first_call(examiner, Narrower(spec_of(op), support), support)
     row = blank_row(spec_of(op), examiner.subject.name, support)

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import torch
 
+from kernproof._backends.emulation import emulated_processor
 from kernproof._backends.triton import has_gpu
 from kernproof._errors import UsageError
 from kernproof._harness.results import BenchRow, CheckRow, Row
@@ -43,7 +44,7 @@ def this_environment() -> dict[str, str | int | float | None]:
     model = re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
     versions = {each: _version(each) for each in ("kernproof", "triton", "hypothesis")}
     return {
-        "cpu": model[1] if model else platform.machine(),
+        "cpu": emulated_processor() or (model[1] if model else platform.machine()),
         "architecture": platform.machine(),
         "instruction_set": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
