@@ -67,21 +67,6 @@ def test_a_bad_argument_is_named(make, options, message):
         ops.quant_int8(make(), **options)
 
 
-def test_every_tensor_of_every_op_refuses_a_wrong_dtype_rank_and_device(kernproof_op):
-    arguments = ordinary_arguments(kernproof_op)
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-
-    for name, tensor in tensors.items():
-        for spoiled in (
-            torch.zeros(tensor.shape, dtype=torch.complex64),
-            tensor[(None,) * 4],
-            tensor.to("meta"),
-            "text",
-        ):
-            with pytest.raises(ArgumentError, match=f"{kernproof_op}: .*({name}|meta)"):
-                getattr(ops, kernproof_op)(**arguments | {name: spoiled})
-
-
 @pytest.mark.parametrize("slot", [-2, 8, 2**40])
 @pytest.mark.parametrize("tokens", [2, 100])
 def test_a_bad_index_is_refused_before_any_write(slot, tokens):

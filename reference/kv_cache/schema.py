@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kernproof._schema import FLOATS, INDICES, ArgumentError, Between, Call, OneOf, Tensor, positive_scale
-from kernproof._schema.arguments import Argument
+from kernproof._schema.arguments import Argument, shown
 from kernproof.reference.kv_cache.dtypes import cache_dtype_name
 from kernproof.reference.kv_cache.nvfp4_pages import nvfp4_split_data_scale
 from kernproof.reference.kv_cache.storage import NVFP4_BLOCK, STORAGES, storage_of
@@ -20,7 +20,7 @@ class _CacheDtype(OneOf):
         except ValueError:
             known = False
         if not known:
-            raise ArgumentError(f"{name} must be one of {', '.join(STORAGES)}, got {value!r}")
+            raise ArgumentError(f"{name} must be one of {', '.join(STORAGES)}, got {shown(value)}")
         if storage_of(value).scaling == "block" and call.cache_layout == "split":
             raise ArgumentError("the split layout has no place for the scales of nvfp4")
 

@@ -1,5 +1,6 @@
 """The kinds of argument that an op can take."""
 
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -29,6 +30,13 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def shown(value: object) -> str:
+    """A value of any size, for a message. Python refuses to print an int of thousands of digits."""
+    if isinstance(value, int) and abs(value) >= 2**100:
+        return f"an int of {value.bit_length()} bits"
+    return reprlib.repr(value)
+
+
 def require_dense(name: str, value: object) -> None:
     """Kernels address memory by pointer and strides, so those must be all there is to a tensor."""
     if not isinstance(value, torch.Tensor):
@@ -50,7 +58,6 @@ class Tensor:
     """A Python number may stand for a float32 scalar."""
 
     def bind(self, name: str, value: Any, call: Call) -> None:
-        require_dense(name, value)
         dtypes = self.dtypes(call) if callable(self.dtypes) else self.dtypes
         if value.dtype not in dtypes:
             raise ArgumentError(f"{name} must be {' or '.join(map(dtype_name, dtypes))}, got {dtype_name(value.dtype)}")
@@ -67,9 +74,9 @@ class Integer:
         if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
             raise ArgumentError(f"{name} must be an int, got {type(value).__name__}")
         if value < self.min:
-            raise ArgumentError(f"{name} must be at least {self.min}, got {value}")
+            raise ArgumentError(f"{name} must be at least {self.min}, got {shown(value)}")
         if value > self.max:
-            raise ArgumentError(f"{name} must be at most {self.max}, got {value}")
+            raise ArgumentError(f"{name} must be at most {self.max}, got {shown(value)}")
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,7 @@ class Real:
         if isinstance(value, bool) or not isinstance(value, int | float):
             raise ArgumentError(f"{name} must be a number, got {type(value).__name__}")
         if not self.min <= value <= self.max or (isinstance(value, int) and abs(value) >= 2**63):
-            raise ArgumentError(f"{name} must lie between {self.min:g} and {self.max:g}, got {value}")
+            raise ArgumentError(f"{name} must lie between {self.min:g} and {self.max:g}, got {shown(value)}")
 
 
 @dataclass(frozen=True)
@@ -105,7 +112,7 @@ class OneOf:
 
     def bind(self, name: str, value: Any, call: Call) -> None:
         if not isinstance(value, str | torch.dtype) or value not in self.choices:
-            raise ArgumentError(f"{name} must be one of {', '.join(map(repr, self.choices))}, got {value!r}")
+            raise ArgumentError(f"{name} must be one of {', '.join(map(repr, self.choices))}, got {shown(value)}")
 
 
 Argument = Tensor | Integer | Real | Flag | OneOf

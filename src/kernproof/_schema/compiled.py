@@ -8,7 +8,12 @@ import torch
 from kernproof._schema.arguments import Tensor
 from kernproof._schema.op import Op, as_returned, as_tuple
 
-_LIBRARY = torch.library.Library("kernproof", "FRAGMENT")
+_LIBRARY = torch.library.Library("_kernproof", "FRAGMENT")  # torch.ops.kernproof is for users' operators
+
+
+def is_tracing() -> bool:
+    """Whether it is this thread that compiles. `torch.compiler.is_compiling` is true in all while any one does."""
+    return torch.compiler.is_dynamo_compiling() or torch._guards.active_fake_mode() is not None
 
 
 def register(op: Op) -> None:
@@ -36,7 +41,7 @@ def register(op: Op) -> None:
 
 def traceable(op: Op, backend: str) -> Callable[..., Any]:
     """What the compiler traces in place of the eager dispatcher."""
-    operator = getattr(torch.ops.kernproof, op.name).default
+    operator = getattr(torch.ops._kernproof, op.name).default
     numbers = tuple(getattr(kind, "number", False) for kind in op.arguments.values())
 
     def traced(validate: bool, out: Any, *values: Any) -> Any:

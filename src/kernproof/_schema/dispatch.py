@@ -11,30 +11,35 @@ from typing import Any
 import torch
 
 from kernproof._errors import ArgumentError
-from kernproof._schema.arguments import Call
-from kernproof._schema.compiled import traceable
+from kernproof._schema.arguments import Call, shown
+from kernproof._schema.compiled import is_tracing, traceable
 from kernproof._schema.op import Launch, Op, as_tuple
 from kernproof._schema.plan import Plan
 
 _MAX_PLANS = 4096
 
+# The flags answer for most tensors, in half the time that the strides and the device take to build and hash.
+_DESCRIPTION = "{0}.shape, {0}.is_contiguous() or {0}.stride(), {0}.dtype, {0}.is_cpu or {0}.device, {0}.is_neg(),"
+# A storage that was shrunk can be given the address that it had before.
+_ADDRESS = "{0}.data_ptr(), {0}.untyped_storage().nbytes(),"
+
 _TEMPLATE = """
 def {name}({parameters}):
-    if _is_compiling():
+    if _is_compiling() and _is_tracing():
         return _traced({validate}, {out}, {arguments})
     {numbers}
-    _key = None
+    _key = _addresses = None
     try:
         if {no_out}:
             _key, _addresses = ({key}), ({addresses})
         else:
             {results} = out
-            _key, _addresses = ({key} {out_key}), ({addresses} {out_addresses})
+            _key, _addresses = ({key} type(out), {out_key}), ({addresses} {out_addresses})
         _plan = _plans[_key]
     except Exception:  # new, or not even the right kind of argument
         _plan = None
     if _plan is None or _addresses not in _plan.safe_addresses:
-        _plan = _examine(_key, ({arguments}), {out})
+        _plan = _examine(_key, _addresses, ({arguments}), {out})
     if _plan.checks_values and (_plan.on_cpu or {validate}):
         _plan.check_values(({arguments}))
     if {no_out}:
@@ -47,11 +52,11 @@ def {name}({parameters}):
 def dispatcher(op: Op, backend: str, choose: Callable[[Op, Call], Launch]) -> Callable[..., Any]:
     plans: dict[Any, Plan] = {}
 
-    def examine(key: Any, values: tuple[Any, ...], out: Any) -> Plan:
+    def examine(key: Any, addresses: Any, values: tuple[Any, ...], out: Any) -> Plan:
         """The slow path, for the first call with these shapes or at these addresses."""
         buffers = as_tuple(out) if len(op.results) > 1 or out is None else (out,)
         try:
-            plan = Plan(op, values, None if out is None else buffers, choose) if _lacks(plans, key) else plans[key]
+            plan = _cached(plans, key) or Plan(op, values, None if out is None else buffers, choose)
             plan.check_memory([*values, *buffers])
         except ArgumentError as error:
             raise ArgumentError(f"{op.name}: {error}") from None
@@ -59,12 +64,13 @@ def dispatcher(op: Op, backend: str, choose: Callable[[Op, Call], Launch]) -> Ca
             plans.clear()
         if key is not None:
             plans[key] = plan
+            plan.safe_addresses.add(addresses)
         return plan
 
     scope = {
         "_is_compiling": torch.compiler.is_compiling,
+        "_is_tracing": is_tracing,
         "_traced": traceable(op, backend),
-        "_empty": torch.empty,
         "_plans": plans,
         "_examine": examine,
         "_as_tensor": partial(_as_tensor, op),
@@ -82,18 +88,15 @@ def _source(op: Op) -> str:
     def describe(name: str) -> str:
         if name not in op.tensors and name not in op.results:
             return f"{name}, type({name}),"
-        return each_tensor(name, f"({name}.shape, {name}.stride(), {name}.dtype, {name}.device, {name}.is_neg()),")
+        return each_tensor(name, _DESCRIPTION)
 
-    def each_tensor(name: str, expression: str) -> str:
-        return f"None if {name} is None else {expression}" if name in op.defaults else expression
+    def each_tensor(name: str, facts: str) -> str:
+        return f"None if {name} is None else ({facts.format(name)})," if name in op.defaults else facts.format(name)
 
     takes = op.signature.parameters
     bare = op.signature.replace(parameters=[each.replace(annotation=each.empty) for each in takes.values()])
     result_list = "".join(f"{name}, " for name in op.results)
-    allocations = (
-        f"{name} = _empty(_plan.results[{index}].shape, dtype=_plan.results[{index}].dtype, device=_plan.device)"
-        for index, name in enumerate(op.results)
-    )
+    allocations = (f"{name} = _plan.allocate[{index}]()" for index, name in enumerate(op.results))
     conversions = (
         f"if type({name}) in (float, int): {name} = _as_tensor('{name}', {name}, {op.required[0]})"
         for name, kind in op.tensors.items()
@@ -109,8 +112,8 @@ def _source(op: Op) -> str:
         no_out="out is None" if op.results else "True",
         key=" ".join(map(describe, op.arguments)),
         out_key=" ".join(map(describe, op.results)),
-        addresses=" ".join(each_tensor(name, f"{name}.data_ptr(),") for name in op.tensors),
-        out_addresses=" ".join(f"{name}.data_ptr()," for name in op.results),
+        addresses=" ".join(each_tensor(name, _ADDRESS) for name in op.tensors),
+        out_addresses=" ".join(each_tensor(name, _ADDRESS) for name in op.results),
         results=", ".join(op.results) or "_",
         result_list=result_list,
         allocate="; ".join(allocations) or "pass",
@@ -118,15 +121,17 @@ def _source(op: Op) -> str:
     )
 
 
-def _lacks(plans: dict[Any, Plan], key: Any) -> bool:
+def _cached(plans: dict[Any, Plan], key: Any) -> Plan | None:
     try:
-        return key not in plans
+        return plans.get(key)
     except TypeError:  # an unhashable option, which the plan refuses by name
-        return True
+        return None
 
 
 def _as_tensor(op: Op, name: str, number: float, first: Any) -> torch.Tensor:
     """A number in place of a tensor is checked on the host, whatever the device."""
+    if isinstance(number, int) and abs(number) >= 2**128:
+        raise ArgumentError(f"{op.name}: {name} is {shown(number)}, which float32 cannot hold")
     on_host = torch.tensor(float(number), dtype=torch.float32, device="cpu")
     make_check = op.tensors[name].values
     if make_check and (complaint := make_check(Call())(on_host)):

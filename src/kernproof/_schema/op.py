@@ -68,12 +68,15 @@ class Op:
     def bind(self, values: Mapping[str, Any]) -> tuple[Call, Sequence[Result]]:
         """Check all but the tensors' contents, and work out the results' shapes and dtypes."""
         call = Call(**(self.defaults | dict(values)))
-        # Options come first, since the tensors' shapes may depend on them.
-        for name in sorted(self.arguments, key=self.tensors.__contains__):
-            value = getattr(call, name)
-            if value is not None or self.defaults.get(name, ...) is not None:
-                self.arguments[name].bind(name, value, call)
-        first, *others = (name for name in self.tensors if getattr(call, name) is not None)
+        given = [
+            name for name in self.arguments if getattr(call, name) is not None or self.defaults.get(name, 0) is not None
+        ]
+        first, *others = tensors = [name for name in given if name in self.tensors]
+        # A tensor's shape may depend on the options, and on whether a later tensor is given.
+        for name in tensors:
+            require_dense(name, getattr(call, name))
+        for name in sorted(given, key=self.tensors.__contains__):
+            self.arguments[name].bind(name, getattr(call, name), call)
         call.device = getattr(call, first).device
         for name in others:
             if getattr(call, name).device != call.device:

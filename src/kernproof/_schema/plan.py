@@ -1,6 +1,7 @@
 """What can be decided once for all calls with the same shapes, strides, dtypes and options."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,14 +21,17 @@ class Plan:
         self, op: Op, values: Sequence[Any], out: Sequence[Any] | None, choose: Callable[[Op, Call], Launch]
     ) -> None:
         count = len(op.arguments)
-        call, self.results = op.bind(dict(zip(op.arguments, values, strict=True)))
+        call, results = op.bind(dict(zip(op.arguments, values, strict=True)))
         if out is not None:
-            op.check_out(out, self.results, call.device)
+            op.check_out(out, results, call.device)
             values = [*values, *out]
         self.op = op
         self.names = [*op.arguments, *(f"out ({name})" for name in op.results)]
         self.launch = choose(op, call)
-        self.device = call.device
+        # torch reads sizes that are spread out faster than a tuple of them.
+        self.allocate = [
+            partial(torch.empty, *(shape or [()]), dtype=dtype, device=call.device) for shape, dtype in results
+        ]
         self.on_cpu = call.device.type == "cpu"
         self.sizes = {name: size for name, size in vars(call).items() if name not in op.arguments}
         self.checks = [
@@ -49,24 +53,14 @@ class Plan:
             if other < target or other not in written
         ]
         self.interleaved: set[tuple[int, int, int]] = set()
-        self.safe_addresses: set[tuple[int | None, ...]] = set()
-        self.addressed = [
-            index for index, name in enumerate(self.names[: len(values)]) if index >= count or name in op.tensors
-        ]
+        self.safe_addresses: set[object] = set()
+        """Those that have passed `check_memory`, as the dispatcher describes them."""
 
     def check_memory(self, values: Sequence[Any]) -> None:
-        addresses = {index: None if values[index] is None else values[index].data_ptr() for index in self.addressed}
         if len(self.safe_addresses) >= _MAX_REMEMBERED:
             self.safe_addresses.clear()
             self.interleaved.clear()
-        self._check_addresses(values, addresses)
-        self.safe_addresses.add(tuple(addresses.values()))
-
-    def _check_addresses(self, values: Sequence[Any], addresses: dict[int, Any]) -> None:
-        for index, span in self.spans:
-            storage = values[index].untyped_storage()
-            if not addresses[index] or addresses[index] + span > storage.data_ptr() + storage.nbytes():
-                raise ArgumentError(f"{self.names[index]} has no memory behind it: was its storage freed?")
+        addresses = {index: _address(self.names[index], values[index], span) for index, span in self.spans}
         for target, other, low, high in self.pairs:
             offset = addresses[target] - addresses[other]
             if low < offset < high and (target, other, offset) not in self.interleaved:
@@ -83,3 +77,14 @@ class Plan:
                 self.op.check_values(Call(**dict(zip(self.op.arguments, values, strict=True)), **self.sizes))
         except ArgumentError as error:
             raise ArgumentError(f"{self.op.name}: {error}") from None
+
+
+def _address(name: str, tensor: torch.Tensor, span: int) -> int:
+    try:
+        address, storage = tensor.data_ptr(), tensor.untyped_storage()
+        start = storage.data_ptr()
+    except RuntimeError as error:
+        raise ArgumentError(f"{name} has no memory of its own, as in a wrapper or under vmap") from error
+    if not start or address + span > start + storage.nbytes():
+        raise ArgumentError(f"{name} has no memory behind it: was its storage freed or shrunk?")
+    return address

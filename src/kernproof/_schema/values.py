@@ -19,15 +19,20 @@ class Between:
     high: float | Callable[[Call], float]
     meaning: str = ""
 
+    def limits(self, call: Call) -> tuple[float, float]:
+        return (
+            self.low(call) if callable(self.low) else self.low,
+            self.high(call) if callable(self.high) else self.high,
+        )
+
     def __call__(self, call: Call) -> ValueCheck:
-        low = self.low(call) if callable(self.low) else self.low
-        high = self.high(call) if callable(self.high) else self.high
+        low, high = self.limits(call)
 
         def check(tensor: torch.Tensor) -> str | None:
             if tensor.numel() > _FEW:
                 candidates = [extreme.item() for extreme in torch.aminmax(tensor)]
             else:
-                candidates = tensor.flatten().tolist()
+                candidates = (tensor if tensor.ndim == 1 else tensor.flatten()).tolist()
             for candidate in candidates:
                 if not low <= candidate <= high:
                     exact = tensor if tensor.is_floating_point() else tensor.long()
