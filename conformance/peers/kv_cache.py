@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from kernproof._backends import declare
 from kernproof.conformance.peers import peer
@@ -32,8 +32,11 @@ def torch_write() -> Callable[..., Any]:
 @peer("vllm-triton", "kv_write", package="vllm")
 def vllm_triton_write() -> Callable[..., Any]:
     kernels = vllm_module("v1.attention.ops.triton_reshape_and_cache_flash")
+    only = {f"{name}.layout": _DENSE_HEADS for name in ("key", "value", "slots")}
+    # It takes the key cache's strides for both caches.
+    only |= {f"{name}.layout": ["contiguous", "fenced", "unaligned"] for name in ("key_cache", "value_cache")}
 
-    @declare(dtypes=["f32", "f16", "bf16"], only={"layout": _DENSE_HEADS})
+    @declare(only=only)
     def run(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
         one = torch.ones((), device=key.device)
         kernels.triton_reshape_and_cache_flash(key, value, key_cache, value_cache, slots, "auto", one, one)
@@ -45,14 +48,25 @@ def vllm_triton_write() -> Callable[..., Any]:
 def vllm_cpp_write() -> Callable[..., Any]:
     """A mark, since it orders each page in its own way."""
     write = vllm_cpp().cpu_attn_reshape_and_cache.default
+    writes_fp8 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
-    @declare(only={"key_cache.layout": ["contiguous"], "value_cache.layout": ["contiguous"]})
-    def run(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
-        blocks, size, heads, width = key_cache.shape
-        caches = (cache.view(blocks, heads, size, width) for cache in (key_cache, value_cache))
-        write(key, value, *caches, slots, "vec16", 1.0, 1.0, "auto")
+    def prepare(values: Values) -> Values:
+        blocks, size, heads, width = values["key_cache"].shape
+        size, blocks = (size, blocks) if values["kv_cache_dtype"] == "auto" else (32, blocks * size // 32)
+        caches = {name: values[name].view(blocks, heads, size, width) for name in ("key_cache", "value_cache")}
+        return values | caches | _scales(values)
+
+    only = {"key_cache.layout": ["contiguous"], "value_cache.layout": ["contiguous"], "scales": ["none", "scalar"]}
+
+    @declare(only=only | {"kv_cache_dtype": ["auto", "fp8"] if writes_fp8 else ["auto"]}, prepare=prepare)
+    def run(*tensors: Tensor, kv_cache_dtype: str, k_scale: float, v_scale: float) -> None:
+        write(*tensors, "vec16" if kv_cache_dtype == "auto" else "vec", k_scale, v_scale, kv_cache_dtype)
 
     return run
+
+
+def _scales(values: Values) -> dict[str, float]:
+    return {name: 1.0 if values[name] is None else float(values[name]) for name in ("k_scale", "v_scale")}
 
 
 @peer("torch", "kv_gather", package="torch")
@@ -72,7 +86,9 @@ def _starts(values: Values) -> Tensor:
 
 
 def _gathered(values: Values) -> tuple[Tensor, ...]:
-    return kv_gather(*(values[name] for name in ("key_cache", "value_cache", "block_table", "seq_lens")))
+    tensors = (values[name] for name in ("key_cache", "value_cache", "block_table", "seq_lens"))
+    options = {name: values[name] for name in ("kv_cache_dtype", "k_scale", "v_scale")}
+    return kv_gather(*tensors, dtype=values["query"].dtype, **options)
 
 
 def _sdpa(dtype: torch.dtype | None) -> Callable[..., Any]:
@@ -102,7 +118,7 @@ peer("torch-sdpa-f32", "paged_attention", package="torch", timed_only=True)(part
 
 
 def _vllm_cpp_attention(repage: bool) -> Callable[..., Any]:
-    """With `repage` it gets blocks of 32 tokens, which its wider kernel needs."""
+    """With `repage` it gets blocks of 32 tokens, which its wider kernel needs. On AVX-512 that one also reads fp8."""
     ops = vllm_cpp()
 
     def prepare(values: Values) -> Values:
@@ -111,17 +127,20 @@ def _vllm_cpp_attention(repage: bool) -> Callable[..., Any]:
             key, value = (each.view(-1, 32, *each.shape[2:]) for each in _gathered(values))
             table = torch.arange(len(key)).view(len(table), -1)
         (blocks, size, heads, width), isa = key.shape, "vec" if repage else "vec16"
-        slots = torch.arange(blocks * size)
-        caches = [key.new_empty(blocks, heads, size, width) for _ in range(2)]
+        slots, scales, stored_as = torch.arange(blocks * size), _scales(values), values["kv_cache_dtype"]
+        caches = [values["key_cache"].new_empty(blocks, heads, size, width) for _ in range(2)]
         tokens = (each.flatten(0, 1).contiguous() for each in (key, value))
-        ops.cpu_attn_reshape_and_cache(*tokens, *caches, slots, isa, 1.0, 1.0, "auto")
+        ops.cpu_attn_reshape_and_cache(*tokens, *caches, slots, isa, *scales.values(), stored_as)
         lengths, starts, window = values["seq_lens"].int(), _starts(values).int(), values["sliding_window"] or -1
         sizes = (len(lengths), values["query"].shape[1], heads, width)
-        plan = ops.get_scheduler_metadata(*sizes, lengths, key.dtype, starts, True, window, isa, True, None, "auto")
+        mask = (values["causal"], window)
+        plan = ops.get_scheduler_metadata(*sizes, lengths, key.dtype, starts, *mask, isa, True, None, stored_as)
         indices = {"block_table": table.int(), "seq_lens": (lengths, plan), "query_start_loc": starts}
-        return values | {"key_cache": caches[0], "value_cache": caches[1], "sliding_window": window, **indices}
+        return values | scales | indices | {"key_cache": caches[0], "value_cache": caches[1], "sliding_window": window}
 
+    reads_fp8 = repage and torch.backends.cpu.get_cpu_capability() == "AVX512"
     only = {"D": _VLLM_CPU_HEADS, "size": [16, 32, 64], "unused": ["zero", "stale"], **_SMALL}
+    only |= {"kv_cache_dtype": ["auto", "fp8"] if reads_fp8 else ["auto"], "scales": ["none", "scalar"]}
 
     @declare(contiguous=True, only=only, prepare=prepare)
     def run(
@@ -131,13 +150,18 @@ def _vllm_cpp_attention(repage: bool) -> Callable[..., Any]:
         block_table: Tensor,
         seq_lens: tuple[Tensor, Tensor],
         query_start_loc: Tensor,
+        scale: float | None,
+        causal: bool,
         sliding_window: int,
+        kv_cache_dtype: str,
+        k_scale: float,
+        v_scale: float,
         out: Tensor,
     ) -> None:
-        lengths, plan = seq_lens
+        (lengths, plan), scale = seq_lens, query.shape[2] ** -0.5 if scale is None else scale
         ops.cpu_attention_with_kv_cache(
-            *(query, key_cache, value_cache, out, query_start_loc, lengths, query.shape[2] ** -0.5, True, None),
-            *(sliding_window, block_table, 0.0, plan, None, None, 1.0, 1.0, "auto"),
+            *(query, key_cache, value_cache, out, query_start_loc, lengths, scale, causal, None),
+            *(sliding_window, block_table, 0.0, plan, None, None, k_scale, v_scale, kv_cache_dtype),
         )
 
     return run
@@ -149,26 +173,75 @@ peer("vllm-cpp-blocks-of-32", "paged_attention", package="vllm-cpu", timed_only=
 )
 
 
+@peer("vllm-cpp-sgl", "paged_attention", package="vllm-cpu")
+def sglang_attention() -> Callable[..., Any]:
+    """SGLang's kernels, which vLLM ships for latent attention. They take our cache as it is, and a slot per token."""
+    ops = vllm_cpp("decode_attention_cpu", "extend_attention_cpu")
+
+    def prepare(values: Values) -> Values:
+        query, table, size = values["query"], values["block_table"], values["key_cache"].shape[1]
+        key, value = (values[name].flatten(0, 1) for name in ("key_cache", "value_cache"))
+        slots, lengths = (table[:, :, None] * size + torch.arange(size)).flatten(1), values["seq_lens"].long()
+        batch, options = (slots, torch.arange(len(table)), lengths), (query.shape[2] ** -0.5, 0.0, False, 0, None, None)
+        if values["query_start_loc"] is None:
+            splits = -(-torch.get_num_threads() // max(len(table), 1))
+            partial_sums = torch.empty(*query.shape[:2], splits, query.shape[2] + 1)
+            call = ops.decode_attention_cpu, (key, value), (None, None, None, partial_sums, *batch, *options)
+        else:
+            starts = values["query_start_loc"].long()
+            counts, position = starts.diff(), torch.arange(slots.shape[1])
+            new = slots[(position >= (lengths - counts)[:, None]) & (position < lengths[:, None])]
+            chunks = (counts, starts[:-1], max(counts.tolist(), default=0))
+            call = ops.extend_attention_cpu, (key[new], value[new]), (key, value, *batch, *chunks, *options)
+        return values | {"block_table": call}
+
+    only = {"lengths": ["ragged", "equal", "edges"], **_SMALL}
+
+    @declare(dtypes="bf16", contiguous=True, multiple_of={"D": 32}, only=only, prepare=prepare)
+    def run(
+        query: Tensor, keys: Tensor, values: Tensor, call: Any, seq_lens: Tensor, query_start_loc: Any, out: Tensor
+    ) -> None:
+        attend, leading, trailing = call
+        attend(query, *leading, out, *trailing)
+
+    return run
+
+
 @peer("vllm-triton", "paged_attention", package="vllm")
 def vllm_triton_attention() -> Callable[..., Any]:
     kernels = vllm_module("v1.attention.ops.triton_unified_attention")
 
-    @declare(contiguous=True, only={"unused": ["zero", "stale"]}, conventions={"products": "tf32"})
+    def prepare(values: Values) -> Values:
+        """It reads the table a whole tile at a time, so the rows are padded. Few decodes are split into 16 segments."""
+        query, table, (_, size, heads, width) = values["query"], values["block_table"], values["key_cache"].shape
+        most_split = 128 // heads
+        sums = query.new_empty(most_split, query.shape[1], 16, 1 << (width - 1).bit_length(), dtype=torch.float32)
+        segments = (most_split, 16, sums, *sums.new_empty(2, *sums.shape[:3]))
+        starts = _starts(values)
+        return values | {
+            "block_table": pad(table, (0, -(-128 // size))),
+            "seq_lens": (values["seq_lens"], table.shape[1] * size, segments),
+            "query_start_loc": (starts, max(starts.diff().tolist(), default=0)),
+        }
+
+    @declare(contiguous=True, conventions={"products": "tf32"}, prepare=prepare)
     def run(
         query: Tensor,
         key_cache: Tensor,
         value_cache: Tensor,
         block_table: Tensor,
-        seq_lens: Tensor,
-        query_start_loc: Tensor | None,
+        seq_lens: tuple[Tensor, int, tuple[Any, ...]],
+        query_start_loc: tuple[Tensor, int],
+        scale: float | None,
+        causal: bool,
         sliding_window: int | None,
         out: Tensor,
     ) -> None:
-        starts = _starts({"query_start_loc": query_start_loc, "seq_lens": seq_lens})
+        lengths, longest, segments = seq_lens
         kernels.unified_attention(
-            *(query, key_cache, value_cache, out, starts, 1 if query_start_loc is None else len(query), seq_lens),
-            *(block_table.shape[1] * key_cache.shape[1], query.shape[2] ** -0.5, True),
-            *((sliding_window - 1, 0) if sliding_window else (-1, -1), block_table, 0.0, None, None, None),
+            *(query, key_cache, value_cache, out, *query_start_loc, lengths, longest),
+            *(query.shape[2] ** -0.5 if scale is None else scale, causal),
+            *((sliding_window - 1, 0) if sliding_window else (-1, -1), block_table, 0.0, None, None, None, *segments),
         )
 
     return run
