@@ -5,6 +5,9 @@ from collections.abc import Iterable
 
 import pytest
 
+from kernproof._errors import UsageError
+from kernproof._shard import Shard
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("kernproof")
@@ -14,12 +17,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--kernproof-weights", metavar="DIR|HUB-NAME", help="also check on this checkpoint's tensors")
     group.addoption("--kernproof-op", metavar="NAME", action="append", default=[], help="only this op; also --op")
     group.addoption("--kernproof-backend", metavar="NAME", action="append", default=[], help="also --backend")
+    group.addoption("--kernproof-shard", metavar="I/N", help="run one of N parts of the tests; also --shard")
 
 
 def pytest_load_initial_conftests(args: list[str]) -> None:
     """Other projects have a --backend of their own, so the short names exist only where the suite is being run."""
     if any("kernproof.conformance" in each or _holds_the_suite(each) for each in args) or _holds_the_suite("."):
-        for name in ("op", "backend"):
+        for name in ("op", "backend", "shard"):
             args[:] = [f"--kernproof-{each[2:]}" if each.partition("=")[0] == f"--{name}" else each for each in args]
 
 
@@ -44,26 +48,38 @@ def chosen(config: pytest.Config, what: str) -> list[str]:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "kernproof_selected: the test applies --op and --backend by itself")
-    if config.getoption("--kernproof-op") or config.getoption("--kernproof-backend"):
-        from kernproof._errors import UsageError
-        from kernproof._harness.peers import named_subject
-        from kernproof._schema import find_op
+    try:
+        _shard(config)
+        if config.getoption("--kernproof-op") or config.getoption("--kernproof-backend"):
+            from kernproof._harness.peers import named_subject
+            from kernproof._schema import find_op
 
-        try:
             for name in config.getoption("--kernproof-op"):
                 find_op(name)
             for name in config.getoption("--kernproof-backend"):
                 named_subject(name)
-        except UsageError as error:
-            raise pytest.UsageError(str(error)) from None
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """With --op or --backend, only the tests that are about one of them run."""
+    """With --op or --backend, only the tests that are about one of them run. With --shard, only its share."""
     wanted = [f"kernproof_{what}" for what in ("op", "backend") if config.getoption(f"--kernproof-{what}")]
-    if dropped := [item for item in items if not _takes(item, wanted)]:
-        config.hook.pytest_deselected(items=dropped)
-        items[:] = [item for item in items if _takes(item, wanted)]
+    shard = _shard(config)
+    is_kept = [_takes(item, wanted) and shard.holds(_portable_name(item)) for item in items]
+    if not all(is_kept):
+        config.hook.pytest_deselected(items=[item for item, kept in zip(items, is_kept, strict=True) if not kept])
+        items[:] = [item for item, kept in zip(items, is_kept, strict=True) if kept]
+
+
+def _shard(config: pytest.Config) -> Shard:
+    text = config.getoption("--kernproof-shard")
+    return Shard.parse("1/1" if text is None else text)
+
+
+def _portable_name(item: pytest.Item) -> str:
+    """A node's id starts with its folder, which depends on where the suite is installed."""
+    return item.path.name + item.nodeid.partition("::")[2]
 
 
 def _takes(item: pytest.Item, fixtures: Iterable[str]) -> bool:

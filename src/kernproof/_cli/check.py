@@ -1,5 +1,6 @@
 """`kernproof check` and `kernproof replay`."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -23,8 +24,10 @@ from kernproof._harness.results import CheckRow
 from kernproof._harness.session import Examiner, Limits
 from kernproof._harness.spec import parse_line
 from kernproof._harness.subjects import Subject
+from kernproof._report.shards import digest, stamp
 from kernproof._report.store import require_writable
 from kernproof._report.terminal import say, show_checks
+from kernproof._shard import Shard
 from kernproof.conformance.peers import all_peers
 
 
@@ -42,6 +45,7 @@ def check(
     seed: Annotated[int, Option(min=0, max=2**32, metavar="N", help="Another seed gives other cases.")] = 0,
     known: Annotated[list[Path] | None, Option(metavar="FILE", help="A file of known failures.")] = None,
     jobs: options.Jobs = None,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Run one of N parts; `report` joins them.")] = None,
     json: options.Json = None,
     html: options.Html = None,
     dtype: options.Dtypes = None,
@@ -68,10 +72,12 @@ def check(
     profile = profile or ("full" if op else "quick")
     effort_of(profile, "native")
     entries = [entry for path in known or () for entry in read_known(path)]
+    part = Shard.parse("1/1" if shard is None else shard)
     require_writable(json)
     require_writable(html)
     if model is not None:
         model_options.refuse({"--weights": weights, "--known": known, "--seed": seed, "--allow-offline": allow_offline})
+        model_options.refuse({"--shard": shard})
         limits = options.limits(timeout, memory_limit)
         finish(model_options.check(model, quantize, prompt, chosen, ops if op else [], profile, limits), json, html)
     if quantize is not None or prompt is not None:
@@ -79,9 +85,13 @@ def check(
     checkpoint = _open(weights, allow_offline)
 
     settings = checking.Settings(profile, seed, entries)
-    rows = _check_all(chosen, settings, options.limits(timeout, memory_limit), checkpoint, jobs)
+    checks = [(subject, name) for subject, names in chosen for name in names]
+    shard_of = None if shard is None else stamp(part, len(checks), _in_words(checks, settings, known or (), checkpoint))
+    rows = _check_all(part.share_of(checks), settings, options.limits(timeout, memory_limit), checkpoint, jobs)
     show_checks(sorted(rows, key=lambda row: ops.index(row.op)))
-    finish(rows, json, html)
+    if shard_of:
+        say(f"Shard {part}: {len(rows)} of the run's {len(checks)} checks.", "dim")
+    finish(rows, json, html, shard_of)
 
 
 def replay(
@@ -120,18 +130,18 @@ def replay(
 
 
 def _check_all(
-    chosen: list[tuple[Subject, list[str]]],
+    checks: Sequence[tuple[Subject, str]],
     settings: checking.Settings,
     limits: Limits,
     checkpoint: Checkpoint | None,
     jobs: int | None,
 ) -> list[CheckRow]:
-    tasks = [(Examiner(subject, limits, checkpoint), ops) for subject, ops in chosen]
-    pairs = [(examiner, op) for examiner, ops in tasks for op in ops]
+    examiners = {each: Examiner(each, limits, checkpoint) for each in dict.fromkeys(subject for subject, _ in checks)}
+    pairs = [(examiners[subject], op) for subject, op in checks]
     jobs = how_many(jobs, len(pairs))
     rows: list[CheckRow] = []
     with progress(len(pairs)) as update, ExitStack() as stack:
-        for examiner, _ in tasks:
+        for examiner in examiners.values():
             stack.enter_context(examiner)
 
         def advance(done: int = 0, total: int = 1) -> None:
@@ -142,7 +152,7 @@ def _check_all(
         def task(index: int) -> CheckRow:
             # A worker serves one op of its subject after another, and ends when the next subject's turn comes.
             examiner, op = pairs[index]
-            for other, _ in tasks:
+            for other in examiners.values():
                 if other is not examiner:
                     other.worker.stop()
             return checking.check(examiner, op, replace(settings, progress=advance) if jobs == 1 else settings)
@@ -152,6 +162,22 @@ def _check_all(
             rows.append(row)
             advance()
     return rows
+
+
+def _in_words(
+    checks: Sequence[tuple[Subject, str]],
+    settings: checking.Settings,
+    known: Sequence[Path],
+    checkpoint: Checkpoint | None,
+) -> dict[str, str]:
+    """Folders may differ between machines, so a checkpoint counts by its tensors, and a file by its text."""
+    return {
+        "ops and kernels": digest([(subject.flags, op) for subject, op in checks]),
+        "profile": settings.profile,
+        "seed": str(settings.seed),
+        "known failures": digest([path.read_text("utf-8-sig") for path in known]) if known else "",
+        "weights": digest(list(checkpoint.slabs(2**62, None))) if checkpoint else "",
+    }
 
 
 def _open(weights: str | None, allow_offline: bool) -> Checkpoint | None:

@@ -8,17 +8,17 @@ import typer
 
 from kernproof._errors import UsageError
 from kernproof._harness.results import Row
-from kernproof._report.store import Run, this_environment, write_whole
+from kernproof._report.store import Run, ShardOf, this_environment, write_whole
 
 
-def finish(rows: Sequence[Row], json: Path | None, html: Path | None) -> NoReturn:
-    run = Run(list(rows), this_environment() if json or html else {})
+def finish(rows: Sequence[Row], json: Path | None, html: Path | None, shard: ShardOf | None = None) -> NoReturn:
+    run = Run(list(rows), this_environment() if json or html else {}, shard)
     if json:
         write_whole(json, run.to_json())
     if html:
         from kernproof._report.page import render
 
-        write_whole(html, render({"this run": run}))
+        write_whole(html, render({f"shard {shard.index}/{shard.count}" if shard else "this run": run}))
     exit_for([run])
 
 

@@ -1,7 +1,7 @@
 """Results as one self-contained page: no script, no request, and every name and message escaped."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -14,8 +14,8 @@ _MAX_MAP_SIDE = 128
 _WORST_FIRST = ("crash", "fail", "known", "pass", "unsupported")
 
 
-def render(runs: Mapping[str, Run]) -> str:
-    """`runs` are by the name to show for each."""
+def render(runs: Mapping[str, Run], problems: Sequence[str] = ()) -> str:
+    """`runs` are by the name to show for each. `problems` say why they are not the whole story."""
     templates = Environment(
         loader=PackageLoader("kernproof._report"),
         autoescape=True,
@@ -34,6 +34,7 @@ def render(runs: Mapping[str, Run]) -> str:
     ]
     return templates.get_template("report.html").render(
         runs=runs,
+        problems=problems,
         checks=checks,
         totals=Counter(row.status for _, row in checks),
         ops=list(dict.fromkeys(row.op for _, row in checks)),

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -17,15 +17,33 @@ from kernproof._backends.emulation import emulated_processor
 from kernproof._backends.triton import has_gpu
 from kernproof._errors import UsageError
 from kernproof._harness.results import BenchRow, CheckRow, Row
+from kernproof._shard import MAX_SHARDS
 
 FORMAT = 1
 MAX_BYTES = 64 << 20
+
+Environment = dict[str, str | int | float | None]
+
+
+@dataclass
+class ShardOf:
+    index: int
+    count: int
+    checks: Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+    """Of the whole run."""
+    settings: dict[str, str]
+    """Equal in the shards of one run."""
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.index <= self.count <= MAX_SHARDS:
+            raise ValueError(f"there is no shard {self.index}/{self.count}")
 
 
 @dataclass
 class Run:
     results: list[Row]
-    environment: dict[str, str | int | float | None] = field(default_factory=dict)
+    environment: Environment = field(default_factory=dict)
+    shard: ShardOf | None = None
 
     @property
     def checks(self) -> list[CheckRow]:
@@ -36,10 +54,11 @@ class Run:
         return [row for row in self.results if isinstance(row, BenchRow)]
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"
+        fields = {name: value for name, value in asdict(self).items() if value is not None}
+        return json.dumps({"format": FORMAT, **fields}, indent=1) + "\n"
 
 
-def this_environment() -> dict[str, str | int | float | None]:
+def this_environment() -> Environment:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
     versions = {each: _version(each) for each in ("kernproof", "triton", "hypothesis")}
@@ -73,9 +92,8 @@ def read_run(path: Path) -> Run:
         _typed(row, BenchRow if isinstance(row, dict) and "seconds" in row else CheckRow, f"{path}, results[{index}]")
         for index, row in enumerate(document["results"])
     ]
-    return Run(
-        rows, _typed(document.get("environment", {}), dict[str, str | int | float | None], f"{path}, environment")
-    )
+    environment = _typed(document.get("environment", {}), Environment, f"{path}, environment")
+    return Run(rows, environment, _typed(document.get("shard"), ShardOf | None, f"{path}, shard"))
 
 
 def require_writable(path: Path | None) -> None:
