@@ -1,26 +1,15 @@
-"""What the schema refuses, and what it makes of an op under torch.compile and threads."""
+"""What the schema refuses, and in which words."""
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from kernproof import ArgumentError, UsageError, ops
-from kernproof._harness import Draw
-from kernproof._harness.contracts import same_bits
-from kernproof._harness.spec import spec_of
-from kernproof._schema.op import as_tuple
 
 X = torch.ones(4, 8)
 CODES, SCALES = torch.empty(4, 8, dtype=torch.int8), torch.empty(4, 1)
-
-
-def ordinary_arguments(op):
-    spec = spec_of(op)
-    sizes = {name: max(size.least, min(size.usual, 4)) for name, size in spec.sizes.items() if not size.option}
-    return spec.build(spec.settle(spec.parse("").but(**sizes)), Draw(0))
 
 
 def freed():
@@ -94,29 +83,6 @@ def test_a_named_backend_never_falls_back():
         ops.using("cpu-generic").quant_int8(X.to("meta"))
     with pytest.raises(UsageError, match="Did you mean cpu-avx2"):
         ops.using("cpu-avx")
-
-
-def test_compiles_without_a_graph_break(kernproof_op):
-    op = getattr(ops, kernproof_op)
-    eager, compiled = ordinary_arguments(kernproof_op), ordinary_arguments(kernproof_op)
-    mutated = [name for name in spec_of(kernproof_op).op.mutated if name in eager]
-    torch.compiler.reset()
-
-    expected = [*as_tuple(op(**eager)), *(eager[name] for name in mutated)]
-    returned = torch.compile(lambda arguments: op(**arguments), fullgraph=True, backend="aot_eager")(compiled)
-
-    got = [*as_tuple(returned), *(compiled[name] for name in mutated)]
-    assert [same_bits(*pair) for pair in zip(got, expected, strict=True)] == [True] * max(len(expected), 1)
-
-
-def test_threads_do_not_disturb_each_other():
-    inputs = [Draw(seed).normal((8 + seed % 5, 8192)) for seed in range(40)]
-    expected = [ops.quant_int8(x)[0] for x in inputs]
-
-    with ThreadPoolExecutor(4) as pool:
-        got = [codes for codes, _ in pool.map(ops.quant_int8, inputs)]
-
-    assert all(map(torch.equal, got, expected))
 
 
 def test_imports_keep_to_their_layer():

@@ -207,11 +207,27 @@ def test_torch_compile_gives_one_graph_and_the_same_bits():
     assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(tokens()), run(model))
 
 
-def test_torch_compile_runs_experts_whose_rows_are_counted_at_run_time():
+def test_torch_compile_keeps_experts_with_quantized_activations_in_the_graph():
     x, logits = tokens(), tokens(1)[:, :4]
     layer = quantize(Block().experts, {"w13_input*": "fp8"}, lambda layer: layer(x, logits))
+    other = copy.deepcopy(layer)
+    other.w13_input_quantizer.amax = layer.w13_input_quantizer.amax / 8
+
+    results = [torch.compile(each, backend="aot_eager", fullgraph=True)(x, logits)[1] for each in (layer, other)]
+
+    assert torch.equal(results[0], layer(x, logits)[1])
+    assert torch.equal(results[1], other(x, logits)[1])
+    assert not torch.equal(*results)
+
+
+def test_torch_compile_gives_such_experts_their_gradient():
+    x, logits = tokens().requires_grad_(), tokens(1)[:, :4]
+    layer = quantize(Block().experts, {"w13_input*": "fp8"}, lambda layer: layer(x, logits))
     compiled = torch.compile(layer, backend="eager")
-    assert torch.equal(compiled(x, logits)[1], layer(x, logits)[1])
+
+    got, expected = (torch.autograd.grad(each(x, logits)[1].sum(), x)[0] for each in (compiled, layer))
+
+    assert torch.equal(got, expected)
 
 
 def test_another_layer_can_be_registered():

@@ -137,7 +137,7 @@ def ints(*values):
         ("top_k_top_p", (ints(1, 1), floats(0.5, math.nan)), r"p\[1\] is nan"),
         ("min_p", (floats(0.5, 1.5),), r"p\[1\] is 1.5"),
         ("sample", (floats(1, -1), ints(0, 0), ints(0, 0)), r"temperature\[1\] is -1"),
-        ("apply_token_bitmask", (ints([0, 0], [0, 0]).int(),), r"bitmask must have shape \[B, 1\]"),
+        ("apply_token_bitmask", (ints([0, 0], [0, 0]).int(),), r"bitmask must have shape .* words=1"),
         ("ban_bad_words", (ints([0], [0]), ints(1, 2), ints([[0]], [[0]])), r"lengths\[1\] is 2"),
         ("ban_bad_words", (ints([0], [0]), ints(1, 1), ints([[0]], [[3]])), r"words\[1, 0, 0\] is 3"),
         ("apply_penalties", (ints([0], [3]), ints([0], [0]), *[floats(2, 2)] * 3), r"prompt_ids\[1, 0\] is 3"),

@@ -1,6 +1,7 @@
 """The MoE layers. Every quantizer has a range for each of this rank's experts."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.nn.functional import linear
@@ -12,6 +13,8 @@ from kernproof.reference.layers import FusedMoE, UnquantizedFusedMoEMethod
 from kernproof.reference.layers.moe_method import gated, mix_experts
 
 _PRODUCTS = ("w13", "w2")
+_LAYERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""By a key, which is all that a compiled graph can hold of a layer."""
 
 
 def _quantizer(layer: Any, product: str, kind: str) -> Any:
@@ -33,18 +36,35 @@ class FakeQuantMoEMethod(FakeQuantMethod):
         if not any(_quantizer(layer, each, kind)._is_active for each in _PRODUCTS for kind in ("input", "output")):
             view = WithWeights(layer, w13_weight=_weight(layer, "w13"), w2_weight=_weight(layer, "w2"))
             return inner.apply(view, x, topk_weights, topk_ids)
-
-        def multiply(product: str, expert: int, rows: torch.Tensor) -> torch.Tensor:
-            rows = _quantizer(layer, product, "input")(rows, expert)
-            weight = _quantizer(layer, product, "weight")(getattr(layer, f"{product}_weight")[expert], expert)
-            return _quantizer(layer, product, "output")(linear(rows, weight), expert)
-
-        def run(expert: int, rows: torch.Tensor) -> torch.Tensor:
-            return multiply("w2", expert, gated(multiply("w13", expert, rows), layer.activation))
-
+        if not torch.compiler.is_compiling():
+            return _run_experts(layer, x, topk_weights, topk_ids)
         # Rows are counted at run time, so tracing would compile each expert anew for every count.
-        mix = torch.compiler.disable(mix_experts) if torch.compiler.is_compiling() else mix_experts
-        return mix(x, topk_weights, topk_ids, run)
+        tensors = (x, topk_weights, layer.w13_weight, layer.w2_weight)
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            return torch.compiler.disable(_run_experts)(layer, x, topk_weights, topk_ids)
+        return _run_experts_as_operator(layer._key, x, topk_weights, topk_ids)
+
+
+def _run_experts(layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor) -> torch.Tensor:
+    def multiply(product: str, expert: int, rows: torch.Tensor) -> torch.Tensor:
+        rows = _quantizer(layer, product, "input")(rows, expert)
+        weight = _quantizer(layer, product, "weight")(getattr(layer, f"{product}_weight")[expert], expert)
+        return _quantizer(layer, product, "output")(linear(rows, weight), expert)
+
+    def run(expert: int, rows: torch.Tensor) -> torch.Tensor:
+        return multiply("w2", expert, gated(multiply("w13", expert, rows), layer.activation))
+
+    return mix_experts(x, topk_weights, topk_ids, run)
+
+
+@torch.library.custom_op("_kernproof::fake_quant_experts", mutates_args=())
+def _run_experts_as_operator(
+    key: int, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor
+) -> torch.Tensor:
+    return _run_experts(_LAYERS[key], x, topk_weights, topk_ids).contiguous()
+
+
+_run_experts_as_operator.register_fake(lambda key, x, topk_weights, topk_ids: x.new_empty(x.shape))
 
 
 @QuantModuleRegistry.register(FusedMoE)
@@ -57,6 +77,16 @@ class QuantFusedMoE(QuantModule):
         self.quant_method = FakeQuantMoEMethod(self.quant_method)
         tensor_and_expert = (None, self.tp_group) if self.use_ep else (self.tp_group, None)
         self.parallel_state = ParallelState(self.parallel_state.data_parallel_group, *tensor_and_expert)
+        self._take_key()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy is another layer."""
+        super().__setstate__(state)
+        self._take_key()
+
+    def _take_key(self) -> None:
+        self._key = id(self)
+        _LAYERS[self._key] = self
 
     def _split(self: Any, quantizer: str) -> tuple[int, list[int]] | None:
         axes = {"w13_weight": 0, "w13_output": 1, "w2_input": 1, "w2_weight": 1}

@@ -10,7 +10,8 @@ from kernproof.reference.logits.rows import MUTATED_LOGITS
 
 
 def _bitmask_shape(call: Call) -> str:
-    return f"B {(call.V + 31) // 32}"
+    call.words = (call.V + 31) // 32
+    return "B words"
 
 
 @op({"logits": MUTATED_LOGITS, "bitmask": Tensor(_bitmask_shape, (torch.int32,))})
