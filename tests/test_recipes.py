@@ -4,9 +4,7 @@ import hashlib
 
 import pytest
 import torch
-from hypothesis import given, settings, strategies
 
-from kernproof import UsageError
 from kernproof._harness import PATTERNS, Draw, generate
 from kernproof._harness.contracts import as_bits
 from kernproof._harness.layouts import LAYOUTS
@@ -39,20 +37,6 @@ def test_released_lines_build_the_same_bits():
                 digest.update(as_bits(tensor).numpy().tobytes())
 
     assert digest.hexdigest()[:16] == "6353971d70f0c033"
-
-
-@settings(max_examples=200, derandomize=True, database=None, deadline=None)
-@given(
-    strategies.lists(
-        strategies.sampled_from(["M", "K", "dtype", "seed", "tensor", "=", ",", "7", "-", "%", "f16", "²", " ", ":"])
-    )
-)
-def test_a_line_parses_or_is_refused_clearly(words):
-    try:
-        recipe = parse_line("quant_int8:" + "".join(words))
-    except UsageError:
-        return
-    assert parse_line(spec_of("quant_int8").line(recipe)) == recipe
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -47,6 +47,8 @@ def from_tensors(tensors: dict[str, Any], num_experts: int | None) -> State:
     if not (isinstance(enabled, bool) and isinstance(folded, bool)):
         raise QuantizerError("the saved settings are damaged: enabled and folded must be true or false")
     amax, amin = (tensors.get(key) for key in KEYS[1:])
+    if not all(end is None or (isinstance(end, torch.Tensor) and not end.is_complex()) for end in (amax, amin)):
+        raise QuantizerError("a saved amax or amin must be a tensor of real numbers")
     if amin is not None and (amax is None or not config.asymmetric or amin.shape != amax.shape):
         raise QuantizerError("a saved amin needs an asymmetric config and an amax of its shape")
     ends = (None if amax is None else checked_range("amax", amax, config, num_experts),)

@@ -35,16 +35,20 @@ class RotaryEmbedding(nn.Module):
 
 def _scaled(frequency: float, scaling: Mapping[str, Any]) -> float:
     kind = scaling.get("rope_type", scaling.get("type", "default"))
-    try:
-        if kind == "default":
-            return frequency
-        if kind == "linear":
-            return frequency / scaling["factor"]
-        if kind == "llama3":
-            turns = scaling["original_max_position_embeddings"] * frequency / (2 * math.pi)
-            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-            kept = 1.0 if turns >= high else 0.0 if turns <= low else (turns - low) / (high - low)
-            return frequency * (kept + (1 - kept) / scaling["factor"])
-    except (KeyError, TypeError, ZeroDivisionError) as error:
-        raise ValueError(f"rope scaling {dict(scaling)} lacks a usable setting: {error}") from None
+
+    def setting(name: str) -> float:
+        value = scaling.get(name)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-30 < value < 1e30:
+            raise ValueError(f"rope scaling lacks a usable setting: {name} must be a positive number, got {value!r}")
+        return value
+
+    if kind == "default":
+        return frequency
+    if kind == "linear":
+        return frequency / setting("factor")
+    if kind == "llama3":
+        turns = setting("original_max_position_embeddings") * frequency / (2 * math.pi)
+        low, high = setting("low_freq_factor"), setting("high_freq_factor")
+        kept = 1.0 if turns >= high else 0.0 if turns <= low else (turns - low) / (high - low)
+        return frequency * (kept + (1 - kept) / setting("factor"))
     raise ValueError(f"rope scaling of type {kind!r} is not supported: only default, linear and llama3 are")

@@ -55,7 +55,7 @@ def get_quant_config(hf_config: Mapping[str, Any]) -> QuantizationConfig | None:
         if method not in readers:
             raise ValueError(f"quant_method is {method!r}, but only {', '.join(readers)} are supported")
         return _Rules(readers[method](given))
-    except (AttributeError, KeyError, TypeError, re.error) as error:
+    except (AttributeError, LookupError, TypeError, OverflowError, RecursionError, re.error) as error:
         raise ValueError(f"quantization_config is malformed: {error!r}") from None
 
 

@@ -72,7 +72,11 @@ class Label:
     option = None
 
     def parse(self, name: str, text: str) -> Value:
-        return unquote(text) if isinstance(self.default, str) else _whole_number(name, text, 0, 2**62)
+        if not isinstance(self.default, str):
+            return _whole_number(name, text, 0, 2**62)
+        if not text.isprintable():
+            raise UsageError(f"{name} must be printable text, with %XX for other bytes, got {text!r}")
+        return unquote(text)
 
 
 Field = Size | Choice | Label
