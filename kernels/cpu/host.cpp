@@ -1,4 +1,8 @@
 // What the processor can run. Python asks the generic library before it opens a wider one.
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 #include "export.h"
 
 namespace kernproof {
@@ -15,6 +19,9 @@ bool host_supports([[maybe_unused]] std::string_view isa) {
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
            __builtin_cpu_supports("avx512vnni");
   }
+#elif defined(__aarch64__)
+  // The library is built for Armv8.2, which every core with the dot product has.
+  if (isa == "neon") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #endif
   return isa == "generic";
 }

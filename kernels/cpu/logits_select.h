@@ -1,38 +1,9 @@
 // Finds the top of a row, by count or by mass, in linear time and without sorting.
 #pragma once
 
-#include <array>
-
 #include "logits_row.h"
 
 namespace kernproof {
-
-// Writes the lanes of x that are chosen to `to`, in order, and returns how many. It may write a whole vector.
-KERNPROOF_INLINE int compress(float* to, F32 x, I32 chosen) {
-#if defined(KERNPROOF_AVX512)
-  const uint32_t bits = lane_bits(chosen);
-  store(to, F32(_mm512_maskz_compress_ps(bits, x)));
-  return std::popcount(bits);
-#elif defined(KERNPROOF_AVX2)
-  static constexpr auto kLanesOfBits = [] {
-    std::array<std::array<uint8_t, 8>, 256> table{};
-    for (int bits = 0; bits < 256; ++bits)
-      for (int lane = 0, count = 0; lane < 8; ++lane)
-        if (bits >> lane & 1) table[bits][count++] = lane;
-    return table;
-  }();
-  const uint32_t bits = lane_bits(chosen);
-  store(to, F32(_mm256_permutevar8x32_ps(x, __m256i(load(kLanesOfBits[bits].data())))));
-  return std::popcount(bits);
-#else
-  int count = 0;
-  for (int lane = 0; lane < kLanes; ++lane) {
-    to[count] = x[lane];
-    count -= chosen[lane];
-  }
-  return count;
-#endif
-}
 
 // Copies the values that are at least `lowest`. `to` may be `from`.
 template <class T>

@@ -193,9 +193,7 @@ void add_rows(const Panel& panel, int64_t ranks, int64_t count, const float* con
 #pragma GCC unroll 4
       for (int v = 0; v < kTileVectors; ++v) {
         F32 weight = weights[v];
-#if defined(KERNPROOF_AVX2)
-        asm("" : "+x"(weight));  // or gcc loads it again for each token
-#endif
+        keep_in_register(weight);  // or gcc loads it again for each token
 #pragma GCC unroll 4
         for (int t = 0; t < Tokens; ++t) sums[t][v] = multiply_add(inputs[t], weight, sums[t][v]);
       }

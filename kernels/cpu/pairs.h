@@ -36,15 +36,6 @@ KERNPROOF_INLINE void store_pairs(BFloat16* to, Pairs pairs) {
   write_unaligned(to, rounded(pairs.first) >> 16 | (rounded(pairs.second) & 0xFFFF0000));
 }
 
-// Each byte in a 16-bit lane.
-KERNPROOF_INLINE U16 widen_bytes(Vector<uint8_t, 2 * kLanes> bytes) {
-#if defined(KERNPROOF_AVX2)
-  return U16(_mm256_cvtepu8_epi16(__m128i(bytes)));  // gcc 12 converts the halves one by one
-#else
-  return __builtin_convertvector(bytes, U16);
-#endif
-}
-
 // Fetches the `bytes` that lie `ahead` bytes after `from`, which need not exist.
 KERNPROOF_INLINE void prefetch_ahead(const void* from, int64_t ahead, size_t bytes) {
   for (size_t line = 0; line < bytes; line += 64) {

@@ -19,13 +19,14 @@ KERNPROOF_INLINE void for_each_run(const Tensor& matrix, int64_t row, int64_t fi
   for (; i < count; i += Count) use(i, gather_bytes<Count>(matrix, row, first + i).data());
 }
 
-[[maybe_unused]] std::vector<int32_t> row_sums(const Tensor& matrix) {
+template <class Cells>
+std::vector<int32_t> row_sums(const Tensor& matrix) {
   std::vector<int32_t> sums(matrix.size(0) + kLanes);
   parallel_for(matrix.size(0), matrix.size(1) / 4, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       I32 sum = {};
-      for_each_run<2 * kLanes>(matrix, row, 0, matrix.size(1), [&](int64_t, const int8_t* codes) {
-        sum += Words::accumulate(I32{}, splat(0x00010001), Words::cells_of_weights(codes));
+      for_each_run<4 * kLanes>(matrix, row, 0, matrix.size(1), [&](int64_t, const int8_t* codes) {
+        sum += Cells::accumulate(I32{}, Cells::cells_of_x(codes), splat(0x01010101));
       });
       sums[row] = reduce_add(sum);
     }
@@ -48,8 +49,7 @@ struct Int8Product {
   Output output;
   int64_t rows = a.size(0), columns = b.size(0), depth = ceil_div(a.size(1), kCodes) * kChunk;
   int64_t streamable = b.stride(1) == 1 ? b.size(1) / kCodes * kChunk : 0;
-  std::vector<int32_t> sums_of_a = kCentered ? std::vector<int32_t>() : row_sums(a);
-  std::vector<int32_t> sums_of_b = kCentered || !zero_points ? std::vector<int32_t>() : row_sums(b);
+  std::vector<int32_t> sums_of_a = {}, sums_of_b = {};
 
   int32_t zero_point(int64_t m) const { return zero_points ? zero_points->broadcast<int32_t>(m, 0) : 0; }
 
@@ -79,7 +79,7 @@ struct Int8Product {
     constexpr int kRuns = 4;
     const int8_t* const codes = b.at<int8_t>(n, start * kPerCell);
     const int64_t ahead = stream_lookahead(b.stride(0));
-    // Several sums to a row hide the latency of VNNI.
+    // Several sums to a row hide the latency of a dot product.
     I32 partial[kRuns] = {};
     auto add = [&](int64_t k, auto run) KERNPROOF_INLINE_LAMBDA {
       const I32 weights = Cells::cells_of_weights(codes + k * kPerCell);
@@ -104,7 +104,7 @@ struct Int8Product {
     output.write(m, n, count, [&](int64_t i) KERNPROOF_INLINE_LAMBDA {
       I32 exact = load(sums + i);
       if constexpr (!kCentered) {
-        exact -= Cells::kWeightOffset * sums_of_a[m];
+        if constexpr (Cells::kWeightOffset != 0) exact -= Cells::kWeightOffset * sums_of_a[m];
         if (zero) exact -= zero * load(sums_of_b.data() + n + i);
       }
       return to_floats(exact) * load(scales + i) * scale;
@@ -116,7 +116,12 @@ void scaled_mm_int8(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, std::opt
                     std::optional<Tensor> bias, DType, Tensor y) {
   if (y.size(0) == 0 || y.size(1) == 0) return;
   auto run = [&]<class Cells>() {
-    multiply(Int8Product<Cells>{a, b, scale_a, zero_points, per_column(scale_b, b.size(0)), Output(y, bias)});
+    Int8Product<Cells> product{a, b, scale_a, zero_points, per_column(scale_b, b.size(0)), Output(y, bias)};
+    if constexpr (!Int8Product<Cells>::kCentered) {
+      if (Cells::kWeightOffset) product.sums_of_a = row_sums<Cells>(a);
+      if (zero_points) product.sums_of_b = row_sums<Cells>(b);
+    }
+    multiply(product);
   };
 #if defined(KERNPROOF_BYTE_DOT)
   // With zero points, bytes take a second pass over the weights, which a few rows do not repay.

@@ -7,6 +7,16 @@
 
 namespace kernproof::gemm {
 
+// The low and the high bytes of -15 to 16 as bfloat16. Such small integers are exact, so two byte lookups give them.
+inline constexpr auto kSmallIntegerBytes = [] {
+  std::array<std::array<uint8_t, 32>, 2> bytes = {};
+  for (int i = 0; i < 32; ++i) {
+    const auto bits = std::bit_cast<uint32_t>(float(i - 15));
+    bytes[0][i] = uint8_t(bits >> 16), bytes[1][i] = uint8_t(bits >> 24);
+  }
+  return bytes;
+}();
+
 // Turns a chunk of 32 codes (16 bytes) into code - zero point, exactly.
 class Int4Decoder {
  public:
@@ -19,19 +29,9 @@ class Int4Decoder {
     return place / 16 * 16 + place % 4 * 4 + place / 8 % 2 * 2 + place / 4 % 2;
   }
 
-  // Such small integers are exact in bfloat16, so two byte lookups give them.
-  explicit KERNPROOF_INLINE Int4Decoder(int zero_point) {
-    static constexpr auto kBytes = [] {
-      std::array<std::array<uint8_t, 32>, 2> bytes = {};
-      for (int i = 0; i < 32; ++i) {
-        const auto bits = std::bit_cast<uint32_t>(float(i - 15));
-        bytes[0][i] = uint8_t(bits >> 16), bytes[1][i] = uint8_t(bits >> 24);
-      }
-      return bytes;
-    }();
-    low_ = both_halves(kBytes[0].data() + 15 - zero_point);
-    high_ = both_halves(kBytes[1].data() + 15 - zero_point);
-  }
+  explicit KERNPROOF_INLINE Int4Decoder(int zero_point)
+      : low_(both_halves(kSmallIntegerBytes[0].data() + 15 - zero_point)),
+        high_(both_halves(kSmallIntegerBytes[1].data() + 15 - zero_point)) {}
 
   KERNPROOF_INLINE void decode(const void* bytes, F32 (&values)[kVectors]) const {
     const auto codes = __m256i((U32(both_halves(bytes)) >> U32{0, 0, 0, 0, 4, 4, 4, 4}) & 0x0F0F0F0F);
@@ -47,6 +47,26 @@ class Int4Decoder {
   }
 
   __m256i low_, high_;
+#elif defined(KERNPROOF_NEON)
+  static constexpr int code_at(int place) { return place / 8 * 8 + place % 4 * 2 + place / 4 % 2; }
+
+  explicit KERNPROOF_INLINE Int4Decoder(int zero_point)
+      : low_(vld1q_u8(kSmallIntegerBytes[0].data() + 15 - zero_point)),
+        high_(vld1q_u8(kSmallIntegerBytes[1].data() + 15 - zero_point)) {}
+
+  KERNPROOF_INLINE void decode(const void* bytes, F32 (&values)[kVectors]) const {
+    const U8 pairs = read_unaligned<U8>(bytes), even = pairs & 15, odd = pairs >> 4;
+    unrolled<2>([&](auto half) KERNPROOF_INLINE_LAMBDA {
+      const U8 codes = half ? vzip2q_u8(even, odd) : vzip1q_u8(even, odd);
+      const U8 low = vqtbl1q_u8(low_, codes), high = vqtbl1q_u8(high_, codes);
+      const U32 first = U32(vzip1q_u8(low, high)), second = U32(vzip2q_u8(low, high));
+      values[4 * half] = F32(first << 16), values[4 * half + 1] = F32(first & 0xFFFF0000);
+      values[4 * half + 2] = F32(second << 16), values[4 * half + 3] = F32(second & 0xFFFF0000);
+    });
+  }
+
+ private:
+  U8 low_, high_;
 #else
   static constexpr int code_at(int place) {
     return place / (2 * kLanes) * 2 * kLanes + place % kLanes * 2 + place / kLanes % 2;
@@ -75,7 +95,7 @@ class Int4Decoder {
 #endif
 };
 
-// Puts a chunk of floats in the decoder's order. Neither order mixes values from two pairs of vectors.
+// Puts a chunk of floats in the decoder's order. No order mixes values from two pairs of vectors.
 KERNPROOF_INLINE void to_decoded_order(float* chunk) {
   for (int i = 0; i < Int4Decoder::kChunk; i += 2 * kLanes) {
     const F32 first = load(chunk + i), second = load(chunk + i + kLanes);

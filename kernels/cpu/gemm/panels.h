@@ -11,7 +11,7 @@ constexpr int kStripColumns = 12;
 constexpr int kStripDepth = 256;
 constexpr int kStripStride = kStripDepth + 16;
 // Of a tile that is two vectors high: 24 sums where there are 32 registers, and 12 where there are 16.
-constexpr int kTileColumns = kLanes == 16 ? kStripColumns : kStripColumns / 2;
+constexpr int kTileColumns = kRegisters == 32 ? kStripColumns : kStripColumns / 2;
 
 // Aligned, and not zeroed.
 template <class V>

@@ -29,14 +29,6 @@ KERNPROOF_INLINE void transpose(V (&rows)[kLanes]) {
   if constexpr (Step > 1) transpose<Step / 2>(rows);
 }
 
-// Keeps a running sum in its register. Integer addition may be reordered, and gcc then spills the tile.
-template <class V>
-KERNPROOF_INLINE void pin([[maybe_unused]] V& sums) {
-#if defined(KERNPROOF_AVX2)
-  asm volatile("" : "+x"(sums));
-#endif
-}
-
 // sums[v * sums_stride + c] += the products of x[v * x_stride + k] and weights[c * WeightStride + k], over k < depth,
 // for v < Vectors and c < Columns. A vector of x holds cell k of kLanes rows.
 template <class Arithmetic, int Vectors, int Columns, int WeightStride>

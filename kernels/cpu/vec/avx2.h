@@ -1,8 +1,12 @@
-// The primitives of vec/generic.h, in AVX2.
+// The primitives of vec/generic.h and vec/portable.h, in AVX2.
 #pragma once
 
 #include <immintrin.h>
 
+#include <array>
+
+#define KERNPROOF_LANES 8
+#define KERNPROOF_REGISTERS 16
 #include "vec/lanes.h"
 
 namespace kernproof {
@@ -37,5 +41,28 @@ KERNPROOF_INLINE I8 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
 KERNPROOF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 KERNPROOF_INLINE I32 round_to_int(F32 value) { return I32(_mm256_cvtps_epi32(value)); }
 KERNPROOF_INLINE uint32_t lane_bits(I32 mask) { return _mm256_movemask_ps(F32(mask)); }
+
+// gcc 12 would convert the halves one by one.
+KERNPROOF_INLINE U16 widen_bytes(Vector<uint8_t, 16> bytes) { return U16(_mm256_cvtepu8_epi16(__m128i(bytes))); }
+KERNPROOF_INLINE I16 widen_signed_bytes(Vector<int8_t, 16> bytes) { return I16(_mm256_cvtepi8_epi16(__m128i(bytes))); }
+
+KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) { return sums + I32(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+
+KERNPROOF_INLINE int compress(float* to, F32 x, I32 chosen) {
+  static constexpr auto kLanesOfBits = [] {
+    std::array<std::array<uint8_t, 8>, 256> table{};
+    for (int bits = 0; bits < 256; ++bits)
+      for (int lane = 0, count = 0; lane < 8; ++lane)
+        if (bits >> lane & 1) table[bits][count++] = lane;
+    return table;
+  }();
+  const uint32_t bits = lane_bits(chosen);
+  write_unaligned(to, _mm256_permutevar8x32_ps(x, __m256i(load(kLanesOfBits[bits].data()))));
+  return std::popcount(bits);
+}
+
+KERNPROOF_INLINE void keep_in_register(F32& value) { asm("" : "+x"(value)); }
+KERNPROOF_INLINE void pin(F32& sums) { asm volatile("" : "+x"(sums)); }
+KERNPROOF_INLINE void pin(I32& sums) { asm volatile("" : "+x"(sums)); }
 
 }  // namespace kernproof

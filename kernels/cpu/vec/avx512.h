@@ -1,7 +1,10 @@
-// The primitives of vec/generic.h, in AVX-512.
+// The primitives of vec/generic.h and vec/portable.h, in AVX-512.
 #pragma once
 
 #include "vec/avx512_intrinsics.h"
+
+#define KERNPROOF_LANES 16
+#define KERNPROOF_REGISTERS 32
 #include "vec/lanes.h"
 
 namespace kernproof {
@@ -30,5 +33,23 @@ KERNPROOF_INLINE I8 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
 KERNPROOF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 KERNPROOF_INLINE I32 round_to_int(F32 value) { return I32(_mm512_cvtps_epi32(value)); }
 KERNPROOF_INLINE uint32_t lane_bits(I32 mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+
+KERNPROOF_INLINE I16 widen_signed_bytes(Vector<int8_t, 32> bytes) { return I16(_mm512_cvtepi8_epi16(__m256i(bytes))); }
+
+KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) {
+  return I32(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
+
+#define KERNPROOF_BYTE_DOT
+constexpr int kByteDotOffset = 128;
+KERNPROOF_INLINE I32 dot_bytes(I32 sums, I8 a, I8 raised) {
+  return I32(_mm512_dpbusd_epi32(__m512i(sums), __m512i(raised), __m512i(a)));
+}
+
+KERNPROOF_INLINE int compress(float* to, F32 x, I32 chosen) {
+  const uint32_t bits = lane_bits(chosen);
+  write_unaligned(to, _mm512_maskz_compress_ps(bits, x));
+  return std::popcount(bits);
+}
 
 }  // namespace kernproof

@@ -6,8 +6,6 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-#include "vec/lanes.h"
-
 // What SIMDe 0.8.2 lacks.
 #define KERNPROOF_WIDEN(From, value) \
   __m512i(__builtin_convertvector(::kernproof::Vector<From, 16>(value), ::kernproof::I32))

@@ -32,9 +32,7 @@ KERNPROOF_INLINE void biased_exp(F32 (&x)[N], F32 bias) {
 template <int N>
 KERNPROOF_INLINE void exp_without_overflow(F32 (&x)[N]) {
   F32 lowest = splat(-88.0f);  // where the exponent field is 0
-#if defined(KERNPROOF_AVX2)
-  asm("" : "+x"(lowest));  // gcc turns a maximum with a constant into a comparison and a blend
-#endif
+  keep_in_register(lowest);    // gcc turns a maximum with a constant into a comparison and a blend
   for (F32& each : x) each = max(lowest, each);
   biased_exp(x, splat(127.0f));
 }

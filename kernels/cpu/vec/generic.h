@@ -1,6 +1,12 @@
 // The primitives in portable C++. Every instruction set's header has the same ones; this one says what they mean.
 #pragma once
 
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
+#define KERNPROOF_LANES 4
+#define KERNPROOF_REGISTERS 16
 #include "vec/lanes.h"
 
 namespace kernproof {
@@ -54,5 +60,9 @@ KERNPROOF_INLINE I32 round_to_int(F32 value) { return I32(U32(value + 0x1.8p23f)
 
 // Bit i is set where lane i of a comparison is true.
 KERNPROOF_INLINE uint32_t lane_bits(I32 mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
+
+#if defined(__SSE2__)
+KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) { return sums + I32(_mm_madd_epi16(__m128i(a), __m128i(b))); }
+#endif
 
 }  // namespace kernproof

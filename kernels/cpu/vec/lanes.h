@@ -9,13 +9,9 @@
 
 namespace kernproof {
 
-#if defined(KERNPROOF_AVX512)
-constexpr int kLanes = 16;
-#elif defined(KERNPROOF_AVX2)
-constexpr int kLanes = 8;
-#else
-constexpr int kLanes = 4;
-#endif
+// An instruction set's header defines these before it includes this one.
+constexpr int kLanes = KERNPROOF_LANES;
+constexpr int kRegisters = KERNPROOF_REGISTERS;
 
 template <class T, int Count>
 using Vector [[gnu::vector_size(sizeof(T) * Count)]] = T;

@@ -5,9 +5,12 @@
 #include "vec/avx512.h"
 #elif defined(KERNPROOF_AVX2)
 #include "vec/avx2.h"
+#elif defined(KERNPROOF_NEON)
+#include "vec/neon.h"
 #else
 #include "vec/generic.h"
 #endif
+#include "vec/portable.h"
 
 namespace kernproof {
 
@@ -54,7 +57,7 @@ KERNPROOF_INLINE V min(V a, V b) {
 KERNPROOF_INLINE F32 abs(F32 value) { return F32(I32(value) & 0x7FFFFFFF); }
 KERNPROOF_INLINE F32 to_floats(I32 value) { return __builtin_convertvector(value, F32); }
 
-// Folds the lanes of any vector in halves.
+// Folds the lanes of any vector in halves. A set may overload the three below; with a NaN, their result is open.
 template <class V, class Combine>
 KERNPROOF_INLINE auto reduce(V value, Combine combine) {
   using T = std::remove_cvref_t<decltype(value[0])>;

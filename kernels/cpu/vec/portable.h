@@ -1,0 +1,46 @@
+// Primitives that an instruction set's header may leave out. These are templates, so a plain function there wins.
+#pragma once
+
+#include "vec/lanes.h"
+
+namespace kernproof {
+
+// Each byte in a 16-bit lane.
+template <class = void>
+KERNPROOF_INLINE U16 widen_bytes(Vector<uint8_t, 2 * kLanes> bytes) {
+  return __builtin_convertvector(bytes, U16);
+}
+template <class = void>
+KERNPROOF_INLINE I16 widen_signed_bytes(Vector<int8_t, 2 * kLanes> bytes) {
+  return __builtin_convertvector(bytes, I16);
+}
+
+// Adds to each lane the two products of its 16-bit halves.
+template <class = void>
+KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) {
+  return sums + (I32(a) >> 16) * (I32(b) >> 16) + (I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16);
+}
+
+// A set that defines KERNPROOF_BYTE_DOT also has dot_bytes(sums, a, raised), which adds to each lane the four products
+// of its bytes. Those of `raised` are kByteDotOffset too large, since some sets want one side unsigned.
+
+// Writes the lanes of x that are chosen to `to`, in order, and returns how many. It may write a whole vector.
+template <class = void>
+KERNPROOF_INLINE int compress(float* to, F32 x, I32 chosen) {
+  int count = 0;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    to[count] = x[lane];
+    count -= chosen[lane];
+  }
+  return count;
+}
+
+// Hides where a value came from, on sets where gcc would otherwise load it again or fold it into slower code.
+template <class V>
+KERNPROOF_INLINE void keep_in_register(V&) {}
+
+// Keeps a running sum in its register. Integer addition may be reordered, and gcc then spills a tile.
+template <class V>
+KERNPROOF_INLINE void pin(V&) {}
+
+}  // namespace kernproof
