@@ -86,9 +86,9 @@ def _starts(values: Values) -> Tensor:
 
 
 def _gathered(values: Values) -> tuple[Tensor, ...]:
+    """fp8 codes come without their scales, so that writing them again rounds nothing."""
     tensors = (values[name] for name in ("key_cache", "value_cache", "block_table", "seq_lens"))
-    options = {name: values[name] for name in ("kv_cache_dtype", "k_scale", "v_scale")}
-    return kv_gather(*tensors, dtype=values["query"].dtype, **options)
+    return kv_gather(*tensors, dtype=values["query"].dtype, kv_cache_dtype=values["kv_cache_dtype"])
 
 
 def _sdpa(dtype: torch.dtype | None) -> Callable[..., Any]:
@@ -130,7 +130,7 @@ def _vllm_cpp_attention(repage: bool) -> Callable[..., Any]:
         slots, scales, stored_as = torch.arange(blocks * size), _scales(values), values["kv_cache_dtype"]
         caches = [values["key_cache"].new_empty(blocks, heads, size, width) for _ in range(2)]
         tokens = (each.flatten(0, 1).contiguous() for each in (key, value))
-        ops.cpu_attn_reshape_and_cache(*tokens, *caches, slots, isa, *scales.values(), stored_as)
+        ops.cpu_attn_reshape_and_cache(*tokens, *caches, slots, isa, 1.0, 1.0, stored_as)
         lengths, starts, window = values["seq_lens"].int(), _starts(values).int(), values["sliding_window"] or -1
         sizes = (len(lengths), values["query"].shape[1], heads, width)
         mask = (values["causal"], window)

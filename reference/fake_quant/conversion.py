@@ -6,8 +6,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import nn
 
 from kernproof.reference.fake_quant.calibration import ForwardLoop, calibrate, quant_modules
@@ -60,6 +58,8 @@ def save_quantizers(model: nn.Module, path: str | os.PathLike[str]) -> None:
     tensors = {
         f"{name}.{key}": value for name, each in quantizers.items() for key, value in to_tensors(each._state).items()
     }
+    from safetensors.torch import save
+
     partial = file.with_name(f".{file.name}.{os.getpid()}")
     try:
         partial.write_bytes(save(tensors, metadata))
@@ -88,6 +88,8 @@ def load_quantizers(model: Any, path: str | os.PathLike[str]) -> Any:
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, str], dict[str, Any]]:
+    from safetensors import SafetensorError, safe_open
+
     if not Path(path).is_file():
         raise QuantizerError(f"{path} is not a file")
     try:

@@ -8,7 +8,6 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 MAX_JSON_BYTES = 100_000_000  # also the format's own limit on a header
 _INDEX = "model.safetensors.index.json"
@@ -59,6 +58,8 @@ class Checkpoint:
                 raise CheckpointError(f"{file} holds {name}, which {_INDEX} does not list")
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
+        from safetensors import SafetensorError
+
         for file in dict.fromkeys(self.files.values()):
             with _open(file) as tensors:
                 for name in tensors.offset_keys():
@@ -141,6 +142,8 @@ def _unindexed_files(folder: Path) -> list[Path]:
 
 
 def _open(file: Path) -> Any:
+    from safetensors import SafetensorError, safe_open
+
     if not os.path.isfile(file):
         raise CheckpointError(f"{file} is not a regular file")
     try:

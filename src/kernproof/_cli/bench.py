@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Annotated
 
-import psutil
 import torch
 from typer import Option
 
@@ -56,7 +55,7 @@ def bench(
     if threads:
         torch.set_num_threads(threads)
 
-    if psutil.cpu_percent(interval=0.25) * (psutil.cpu_count() or 1) > 50:
+    if _is_busy():
         say("Other programs are using the processor, so these times may be far off.", "yellow")
 
     rows: list[Row] = []
@@ -72,6 +71,14 @@ def bench(
     if timings:
         say(f"\nMedians of single calls, native, on {torch.get_num_threads()} thread(s).", "dim")
     finish(rows, json, html)
+
+
+def _is_busy() -> bool:
+    try:
+        import psutil
+    except ModuleNotFoundError:  # as on a bare GPU host
+        return False
+    return bool(psutil.cpu_percent(interval=0.25) * (psutil.cpu_count() or 1) > 50)
 
 
 def _cases(ops: list[str], wanted: options.Words) -> dict[str, dict[str, Recipe]]:

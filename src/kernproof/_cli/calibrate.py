@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import torch
 from typer import Argument, Option
 
@@ -63,6 +62,8 @@ def calibrate(
     show(title, costs)
     if json:
         document = {"format": _JSON_FORMAT, "model": model, **counts, "costs": costs}
+        import msgspec
+
         write_whole(json, msgspec.json.format(msgspec.json.encode(document)).decode() + "\n")
     if html:
         write_whole(html, page(title, costs))

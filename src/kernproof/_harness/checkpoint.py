@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from kernproof._errors import UsageError
 
@@ -31,6 +30,8 @@ class Checkpoint:
     """The float matrices of a folder, a single file or a hub model. Further axes count as columns."""
 
     def __init__(self, source: str) -> None:
+        from safetensors import SafetensorError, safe_open
+
         self.source = source
         self._matrices: dict[str, tuple[Path, list[int], str]] = {}
         for path in _files(locate(source)):
@@ -54,6 +55,8 @@ class Checkpoint:
 
     def read(self, name: str, row: int, rows: int, columns: int) -> torch.Tensor:
         """The corner of the matrix that starts at `row` or, if that is too small, its elements over and over."""
+        from safetensors import safe_open
+
         if name not in self._matrices or row >= self._matrices[name][1][0]:
             raise UsageError(f"{self.source} has no matrix {name!r} with a row {row}")
         path, (height, *rest), _ = self._matrices[name]

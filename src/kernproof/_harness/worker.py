@@ -3,7 +3,6 @@
 It guards against accidents. The process has all the rights of its parent, so it is no sandbox.
 """
 
-import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -19,10 +18,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-import psutil
 import torch
 
 from kernproof._errors import UsageError
+from kernproof._harness.process import Child
 
 _TICK = 0.05
 _COMPILING_ALLOWANCE = 10
@@ -37,7 +36,7 @@ class Worker:
     def __init__(self, make: Callable[[], Any], memory_limit: int) -> None:
         self._make = make
         self._memory_limit = memory_limit
-        self._process: psutil.Process | None = None
+        self._process: Child | None = None
         # CUDA does not survive a fork, so a process that already uses it must do without isolation.
         self._in_process = make() if torch.cuda.is_initialized() else None
 
@@ -59,7 +58,7 @@ class Worker:
             self._pipe.send((method, arguments))
             self._wait(process, timeout)
             is_error, value = self._pipe.recv()
-        except (EOFError, ConnectionError, psutil.NoSuchProcess):
+        except (EOFError, ConnectionError):
             raise Crashed(_obituary(self.stop(grace=1.0))) from None
         if is_error:
             raise value
@@ -71,15 +70,10 @@ class Worker:
         if process is None:
             return 0
         self._pipe.close()
-        with contextlib.suppress(psutil.TimeoutExpired):
-            return int(process.wait(grace) or 0)
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for each in (*process.children(recursive=True), process):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    each.kill()
-        return int(process.wait() or 0)
+        process.exit_code(grace)
+        return process.kill()
 
-    def _start(self) -> psutil.Process:
+    def _start(self) -> Child:
         self._pipe, theirs = Pipe()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -89,29 +83,24 @@ class Worker:
             self._pipe.close()
             _become_worker(self._make, theirs)
         theirs.close()
-        self._process = psutil.Process(pid)
-        self._inherited = _private_memory(self._process)
+        self._process = Child(pid)
+        self._inherited = self._process.private_memory()
         return self._process
 
-    def _wait(self, process: psutil.Process, timeout: float) -> None:
+    def _wait(self, process: Child, timeout: float) -> None:
         """Counts ticks rather than the clock, so that a suspended run does not wake up to a timeout."""
         waited = 0.0
         while not self._pipe.poll(_TICK):
-            if process.status() == psutil.STATUS_ZOMBIE:
+            if process.exit_code() is not None:
                 raise EOFError
             waited += _TICK
-            if _private_memory(process) - self._inherited > self._memory_limit:
+            if process.private_memory() - self._inherited > self._memory_limit:
                 self.stop()
                 raise Crashed(f"allocated more than {self._memory_limit / 2**30:g} GiB (see --memory-limit)")
             # A kernel with child processes is most likely waiting for a compiler.
-            if waited > timeout and (waited > timeout * _COMPILING_ALLOWANCE or not process.children()):
+            if waited > timeout and (waited > timeout * _COMPILING_ALLOWANCE or not process.descendants()):
                 self.stop()
                 raise Crashed(f"hung: no answer after {waited:.0f} s (see --timeout)")
-
-
-def _private_memory(process: psutil.Process) -> int:
-    memory = process.memory_info()
-    return memory.rss - getattr(memory, "shared", 0)
 
 
 def _become_worker(make: Callable[[], Any], pipe: Connection) -> NoReturn:

@@ -8,9 +8,8 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 import torch
 
 from kernproof._backends.emulation import emulated_processor
@@ -29,7 +28,7 @@ Environment = dict[str, str | int | float | None]
 class ShardOf:
     index: int
     count: int
-    checks: Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+    checks: int
     """Of the whole run."""
     settings: dict[str, str]
     """Equal in the shards of one run."""
@@ -37,6 +36,8 @@ class ShardOf:
     def __post_init__(self) -> None:
         if not 1 <= self.index <= self.count <= MAX_SHARDS:
             raise ValueError(f"there is no shard {self.index}/{self.count}")
+        if not 0 <= self.checks <= 2**31:
+            raise ValueError(f"checks must be from 0 to 2^31, got {self.checks}")
 
 
 @dataclass
@@ -122,6 +123,8 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def _typed(value: Any, kind: Any, place: str) -> Any:
+    import msgspec
+
     try:
         return msgspec.convert(value, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
