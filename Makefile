@@ -1,10 +1,14 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+# Another version of torch than that of constraints.txt, for a new .venv.
+TORCH ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+CONSTRAINTS := $(if $(TORCH),build/torch-$(TORCH).txt,constraints.txt)
+PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
+LINTERS := $(VENV)/linters/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # The folders are listed so that a new or deleted file counts as a change.
@@ -21,10 +25,12 @@ check: build  ## Check every backend that runs here, on generated cases and on r
 test: build $(VENV)/.dev  ## Run all tests
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadscope $(ARGS)
 
-lint: build $(VENV)/.dev
+lint: build $(VENV)/.dev $(LINTERS)/actionlint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
+	$(LINTERS)/actionlint -shellcheck $(LINTERS)/shellcheck
+	$(LINTERS)/shellcheck .ci/run $(wildcard scripts/*.sh)
 
 bench: build  ## Time our kernels beside the peers that are installed
 	$(BIN)/kernproof bench --peers $(ARGS)
@@ -39,7 +45,14 @@ build: $(VENV)/.built
 clean:
 	rm -rf $(VENV) build
 
-$(VENV)/.tools: constraints.txt
+build/torch-%.txt:
+	mkdir -p build && echo torch==$* >$@
+
+$(LINTERS)/actionlint: | $(VENV)/.tools
+	$(PIP) py-rattler
+	$(BIN)/python scripts/conda-forge.py $(VENV)/linters actionlint shellcheck
+
+$(VENV)/.tools: $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	@echo "Installing torch and the build tools into $(VENV)..."
 	$(PIP) torch scikit-build-core 'apache-tvm-ffi<0.2' cmake ninja
