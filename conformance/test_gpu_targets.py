@@ -1,29 +1,157 @@
-"""The interpreter accepts much that Triton's compiler does not, so every kernel is also compiled. None is run."""
+"""The interpreter accepts much that a GPU does not, so every kernel is also compiled for four of them. None is run."""
+
+import ast
+import sys
+from functools import cache
 
 import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+pytest.importorskip("triton")
+
+from triton.runtime.jit import JITFunction
 
 from kernproof._backends import find_backend
+from kernproof._backends.triton import has_gpu, launchers
+from kernproof._gpu.compiling import compile_for
+from kernproof._gpu.launches import MetaCall
 from kernproof._harness import generate
 from kernproof._harness.cases import within
 from kernproof._harness.profiles import effort_of
-from kernproof._harness.spec import spec_of
+from kernproof._harness.spec import parse_line, spec_of
+from kernproof._harness.trial import attempt
+from kernproof._schema import all_ops
+from kernproof.kernels.triton.gpus import TARGETS, assuming
 
-gpu_targets = pytest.importorskip("kernproof._harness.gpu_targets")
+HEADS = "H=2,D=128,size=16,dtype=bf16,index=int32"
+DECODE_AND_PREFILL = [f"M={M},N=256,K=512" for M in (16, 512)]
+# These get a served model's kernels from far less data. The other ops take their first benchmark.
+SERVED = {
+    "paged_attention": [f"B=2,L=512,group=4,{HEADS}", f"B=1,L=512,Q=256,phase=prefill,group=4,{HEADS}"],
+    "kv_gather": [f"B=2,L=512,{HEADS}"],
+    "kv_write": [f"T=512,{HEADS}"],
+    "scaled_mm_int8": DECODE_AND_PREFILL,
+    "scaled_mm_fp8": DECODE_AND_PREFILL,
+    "mm_w4a16": [f"{line},dtype=bf16" for line in DECODE_AND_PREFILL],
+    "fused_moe": ["T=512,H=256,I=128,E=8,K=2,dtype=bf16"],
+    "fake_quant": ["M=16,K=4096,dtype=bf16,format=nvfp4"],
+    "load_shard": ["N=64,K=4096,dtype=bf16,source=bf16"],
+    "scatter_embeddings": ["T=64,H=4096,dtype=bf16,source=bf16"],
+}
+ON_TENSOR_CORES = {"_attend", "_int8_product", "_fp8_product", "_w4a16_product", "_gate_up", "_down", "_shrink"}
+GATHERS = {"_apply_token_bitmask", "_ban_bad_words", "_apply_penalties", "_repack"}
 
 
-def test_compiles_for_every_target(kernproof_op, pytestconfig):
-    """Each target gets an ordinary case or an odd one by turns; the nightly profile gives it many of both."""
-    spec = spec_of(kernproof_op)
-    assert find_backend("triton").kernel(spec.op), "the op has no Triton kernel"
+@cache
+def served_calls(op):
+    spec = spec_of(op)
+    return {line: MetaCall(spec.parse(line)) for line in SERVED.get(op) or list(spec.benchmarks.values())[:1]}
+
+
+def swept(op, count, config):
+    spec, effort = spec_of(op), effort_of("quick", "native")
+    recipes = generate.swept(spec, count, config.getoption("--kernproof-seed"))
+    return [spec.settle(within(spec, recipe, None, effort)) for recipe, _ in recipes]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_served_shapes_compile_to_fast_instructions(kernproof_op, target, record_property):
+    for line, call in served_calls(kernproof_op).items():
+        launches = call.launches(TARGETS[target])
+        assert launches, line
+        for each in (compile_for(TARGETS[target], launch) for launch in launches):
+            record_property(f"{each.kernel} for {line}", each._asdict())
+            assert not each.excess, (line, each)
+            assert each.tensor_cores or each.kernel not in ON_TENSOR_CORES, (line, each)
+            assert each.widest_load >= 8 or each.kernel in GATHERS, (line, each)
+
+
+def test_odd_cases_compile(kernproof_op, pytestconfig):
+    """Triton makes a constant of each argument that is 1. The targets take turns, in another order for each op."""
     count = 24 if pytestconfig.getoption("--kernproof-profile") == "nightly" else 2
-    odd = [recipe for recipe, _ in generate.swept(spec, 16 * count, pytestconfig.getoption("--kernproof-seed"))[7::8]]
-    odd = [spec.settle(within(spec, recipe, None, effort_of("full", "native"))) for recipe in odd]
-    ordinary = [spec.parse(line) for line in spec.typical]
-    recipes = [ordinary[-1], ordinary[0], *[recipe for recipe in odd if not spec.empty_sizes(recipe)][:count]]
-    targets = list(gpu_targets.TARGETS)
+    spec, targets = spec_of(kernproof_op), list(TARGETS.values())
+    odd = [each for each in swept(kernproof_op, 24 * count, pytestconfig)[7::8] if not spec.empty_sizes(each)]
+    assert odd
+    ones = spec.settle(odd[0].but(**{name: max(size.least, 1) for name, size in spec.sizes.items() if not size.option}))
+    for turn, recipe in enumerate([ones, *odd[:count]], list(all_ops()).index(kernproof_op)):
+        gpu = targets[turn % len(targets)]
+        for launch in MetaCall(recipe).launches(gpu):
+            assert not compile_for(gpu, launch).excess, (gpu, spec.line(recipe))
 
-    for index in range(max(len(recipes), len(targets))):
-        target, recipe = targets[index % len(targets)], recipes[index % len(recipes)]
-        for name, shared in gpu_targets.compile_for(target, recipe):
-            assert shared <= gpu_targets.TARGETS[target][1], f"{name} on {target}, for {spec.line(recipe)}"
-    assert gpu_targets.launches(ordinary[-1])
+
+def test_no_kernel_goes_uncompiled():
+    """A jitted function that no other one calls is a kernel."""
+    assert set(launchers()) == set(all_ops())
+    modules = [each for name, each in sys.modules.items() if name.startswith("kernproof.kernels.triton.")]
+    jitted = {each for module in modules for each in vars(module).values() if isinstance(each, JITFunction)}
+    called = {
+        each.fn.__globals__.get(node.func.id)
+        for each in jitted
+        for node in ast.walk(each.parse())
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+    }
+    calls = [call for op in all_ops() for call in served_calls(op).values()]
+    for gpu in TARGETS.values():
+        assert {launch.kernel for call in calls for launch in call.launches(gpu)} == jitted - called
+
+
+class NoUploads(TorchFunctionMode):
+    """A copy from pageable memory waits for the GPU too. A single number travels with the launch instead."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, leaves = function.__name__, tree_leaves((args, kwargs), lambda each: isinstance(each, list))
+        has_list = any(isinstance(each, list) for each in leaves)
+        on_host = any(isinstance(each, torch.Tensor) and each.is_cpu and each.ndim for each in tree_leaves(leaves))
+        is_upload = on_host or name.endswith("tensor") or (name.endswith("etitem__") and has_list)
+        assert not is_upload, f"{name} takes data from the host"
+        return function(*args, **kwargs or {})
+
+
+def test_no_launcher_waits_for_the_gpu(kernproof_op, pytestconfig):
+    calls = [MetaCall(recipe) for recipe in swept(kernproof_op, 32, pytestconfig)]
+    with NoUploads():
+        assert sum(len(call.launches(TARGETS["sm_90"])) for call in calls)
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda x: x.max().item(),
+        lambda x: x.tolist(),
+        lambda x: x.nonzero(),
+        lambda x: x[x > 0],
+        lambda x: x[0, [0, 1]],
+        lambda x: x.new_tensor([1, 2]),
+        lambda x: torch.arange(2).to(x.device),
+    ],
+    ids=["item", "tolist", "nonzero", "mask", "list index", "list", "host tensor"],
+)
+def test_a_launcher_that_waits_is_noticed(monkeypatch, wait):
+    monkeypatch.setitem(launchers(), "quant_int8", lambda x, *others: wait(x))
+    call = MetaCall(parse_line("quant_int8:M=2,K=2"))
+    with NoUploads(), pytest.raises((RuntimeError, AssertionError), match=r"meta|from the host"):
+        call.launches(TARGETS["sm_90"])
+
+
+@pytest.mark.skipif(has_gpu(), reason="only the interpreter can play another GPU")
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "line",
+    [
+        "scaled_mm_int8:M=130,N=130,K=130,zero_points=each",
+        "scaled_mm_fp8:M=130,N=9,K=128,values=codes,format_b=e4m3fnuz",
+        "scaled_mm_fp8:M=3,N=9,K=128,values=subnormal,format_a=e5m2",
+        "mm_w4a16:M=130,N=70,K=128,dtype=f16,zero_points=uint8",
+        "dequant:M=9,K=70,format=e4m3fn",
+        "kv_gather:B=2,L=9,H=2,D=20,size=4,kv_cache_dtype=fp8,values=bits",
+        "paged_attention:B=2,L=300,H=1,group=3,D=20,size=4,kv_cache_dtype=fp8_e5m2,values=edges,stale=nan",
+        "fused_moe:T=3,H=32,I=32,E=2,K=2,dtype=bf16,experts=fp8",
+    ],
+)
+def test_each_targets_own_tiles_and_casts_are_right(line, target):
+    recipe = parse_line(line)
+    spec = spec_of(recipe.op)
+    with assuming(TARGETS[target]):
+        assert attempt(spec, find_backend("triton").kernel(spec.op), recipe, None) is None

@@ -4,6 +4,7 @@ import torch
 
 import triton
 import triton.language as tl
+from kernproof.kernels.triton.gpus import current_gpu
 from kernproof.kernels.triton.tiles import row_tile
 
 __all__ = ["load_shard", "scatter_embeddings"]
@@ -55,6 +56,7 @@ def _launch(target: torch.Tensor, source: torch.Tensor, mask: torch.Tensor | Non
         MASKED=mask is not None,
         ROWS=tile[0],
         COLUMNS=tile[1],
+        num_warps=current_gpu().warps(256),
     )
 
 

@@ -4,7 +4,8 @@ import torch
 
 import triton
 import triton.language as tl
-from kernproof.kernels.triton.formats import decode, decode_e4m3, decode_e8m0, format_constants
+from kernproof.kernels.triton.formats import decode, decode_e4m3, decode_e8m0, format_constants, nibbles
+from kernproof.kernels.triton.gpus import current_gpu
 from kernproof.kernels.triton.quant_blocks import scale_offset
 from kernproof.kernels.triton.tiles import row_tile
 from kernproof.reference.formats import IntFormat
@@ -34,6 +35,7 @@ def _dequantize(
     values_row: tl.tensor,
     values_column: tl.tensor,
     PACKED: tl.constexpr,
+    WHOLE_BYTES: tl.constexpr,
     BLOCK: tl.constexpr,
     TILED: tl.constexpr,
     RUNS: tl.constexpr,
@@ -45,6 +47,8 @@ def _dequantize(
     MAX: tl.constexpr,
 ) -> None:
     """A run is one row of one group. BLOCK is None where scales are float32."""
+    if BLOCK is not None:
+        size = BLOCK
     run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]
     row, group, live = run // across, run % across, run < runs
     band = row // rows
@@ -62,8 +66,14 @@ def _dequantize(
     for start in range(0, size, COLUMNS):
         place = start + tl.arange(0, COLUMNS)[None, :]
         column, inside = group * size + place, live & (place < size)
-        code = tl.load(codes + row * codes_row + (column >> PACKED) * codes_column, mask=inside, other=0).to(tl.int32)
-        if PACKED:
+        if not PACKED:
+            code = tl.load(codes + row * codes_row + column * codes_column, mask=inside, other=0.0)
+        elif WHOLE_BYTES:
+            pair = start // 2 + tl.arange(0, COLUMNS // 2)[None, :]
+            pairs_at = codes + row * codes_row + (group * (size // 2) + pair) * codes_column
+            code = nibbles(tl.load(pairs_at, mask=live & (pair < size // 2), other=0).to(tl.uint8, bitcast=True))
+        else:
+            code = tl.load(codes + row * codes_row + (column >> 1) * codes_column, mask=inside, other=0).to(tl.int32)
             code = (code >> ((column & 1) * 4).to(tl.int32)) & 15
         result = (decode(code, EXPONENT_BITS, MANTISSA_BITS, BIAS, NAN_CODE, MAX) - shift) * scale
         if global_scale is not None:
@@ -89,16 +99,17 @@ def dequant(
     size = scheme.block or width // scales.shape[1]
     runs, (per_program, columns) = height * (width // size), row_tile(size)
     _dequantize[(triton.cdiv(runs, per_program),)](
-        *(codes if isinstance(scheme.codes, IntFormat) else codes.view(torch.uint8), scales, zero_points, global_scale),
-        *(values, runs, width // size, size, group_rows if len(scales) > 1 else height, scales.shape[1]),
-        *(*codes.stride(), *scales.stride()),
+        *(codes if isinstance(scheme.codes, IntFormat) else current_gpu().readable(codes), scales, zero_points),
+        *(global_scale, values, runs, width // size, size, group_rows if len(scales) > 1 else height),
+        *(scales.shape[1], *codes.stride(), *scales.stride()),
         *((0, 0) if zero_points is None else torch.atleast_2d(zero_points).stride()),
         *values.stride(),
         PACKED=scheme.codes_per_byte - 1,
+        WHOLE_BYTES=size % 2 == 0,
         BLOCK=scheme.block,
         TILED=scale_layout == "tiled",
         RUNS=per_program,
         COLUMNS=columns,
         **format_constants(scheme.codes),
-        num_warps=8,
+        num_warps=current_gpu().warps(256),
     )

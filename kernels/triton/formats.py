@@ -58,8 +58,8 @@ def decode(
     NAN_CODE: tl.constexpr,
     MAX: tl.constexpr,
 ) -> tl.tensor:
-    """Integer codes to float32, exactly. A float format ignores the bits above a code; an integer is its own value."""
-    if EXPONENT_BITS == 0:
+    """Codes to float32, exactly. A float format ignores the bits above a code; an integer is its own value."""
+    if EXPONENT_BITS == 0 or code.dtype.is_fp8():
         value = code.to(tl.float32)
     else:
         SIGN: tl.constexpr = 1 << (EXPONENT_BITS + MANTISSA_BITS)
@@ -74,6 +74,12 @@ def decode(
             bits = tl.where((code if NAN_CODE == SIGN else field) == NAN_CODE, 0x7FC00000, bits)
         value = (bits | ((code & SIGN) << (31 - EXPONENT_BITS - MANTISSA_BITS))).to(tl.float32, bitcast=True)
     return value
+
+
+@triton.jit
+def nibbles(pairs: tl.tensor) -> tl.tensor:
+    """Bytes to twice as many codes along the last axis, low half first. Unlike a load per code, this vectorises."""
+    return tl.interleave(pairs & 15, pairs >> 4)
 
 
 @triton.jit

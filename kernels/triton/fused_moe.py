@@ -6,11 +6,13 @@ import torch
 
 import triton
 import triton.language as tl
-from kernproof.kernels.triton.formats import decode_e4m3
+from kernproof.kernels.triton.formats import decode_e4m3, nibbles
+from kernproof.kernels.triton.gpus import current_gpu
 
 __all__ = ["fused_moe"]
 
 Tensor = torch.Tensor
+_STEP_BYTES = 128
 _CODES = {torch.int8: "int8", torch.float8_e4m3fn: "e4m3fn", torch.uint8: "int4"}
 
 
@@ -46,11 +48,14 @@ def _accumulate(
     """Adds x times the weights' rows n, from column `start` on. Codes are exact in x's dtype; scales come last."""
     k = (start + tl.arange(0, DEPTH).to(tl.int64))[:, None]
     inside = in_n & (k < depth)
-    column = k // 2 if CODES == "int4" else k
-    values = tl.load(weights[0] + expert * weights[1] + n * weights[2] + column * weights[3], mask=inside, other=0)
+    rows = weights[0] + expert * weights[1] + n * weights[2]
     if CODES == "int4":
-        values = (values.to(tl.int32) >> (k % 2 * 4).to(tl.int32) & 15) - 8
-    elif CODES == "e4m3fn":
+        pair = (start // 2 + tl.arange(0, DEPTH // 2).to(tl.int64))[None, :]
+        pairs = tl.load(tl.trans(rows) + pair * weights[3], mask=tl.trans(in_n) & (pair < depth // 2), other=0)
+        values = tl.trans(nibbles(pairs)).to(tl.int32) - 8
+    else:
+        values = tl.load(rows + k * weights[3], mask=inside, other=0.0)
+    if CODES == "e4m3fn":
         values = decode_e4m3(values)
     if CODES == "plain":
         sums = tl.dot(x, values, sums, input_precision="ieee")
@@ -180,7 +185,7 @@ def _combine(
 def _strided(tensor: Tensor | None) -> tuple[object, ...] | None:
     if tensor is None:
         return None
-    return (tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor, *tensor.stride())
+    return (current_gpu().readable(tensor) if tensor.dtype == torch.float8_e4m3fn else tensor, *tensor.stride())
 
 
 def _plan(ids: Tensor, experts: int, rows: int) -> tuple[Tensor, ...]:
@@ -200,7 +205,7 @@ def _plan(ids: Tensor, experts: int, rows: int) -> tuple[Tensor, ...]:
 def _groups(x: Tensor, depth: int, scales: Tensor | None) -> dict[str, object]:
     """A step along the depth lies within one group if it can."""
     size = depth if scales is None else depth // scales.shape[2]
-    longest = 128 // x.itemsize
+    longest = _STEP_BYTES // x.itemsize
     step = longest if size == depth else math.gcd(size, longest)
     return {"group_size": size, "ONE_GROUP": step >= 16, "DEPTH": step if step >= 16 else 32}
 
@@ -226,6 +231,7 @@ def fused_moe(
     plan = _plan(topk_ids, experts, rows)
     hidden, parts = x.new_empty(routes, width), x.new_empty(routes, size, dtype=torch.float32)
     common = {"group_rows": group_rows, "CODES": _CODES.get(w13.dtype, "plain"), "ROWS": rows, "COLUMNS": 64}
+    common["num_stages"] = current_gpu().stages((rows + 2 * 64) * _STEP_BYTES)
     _gate_up[(len(plan[3]), triton.cdiv(width, 64))](
         *(plan, _strided(x), _strided(w13), _strided(w13_scale), hidden, experts, top_k, size, width),
         ACTIVATION=activation,

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from kernproof.kernels.triton import kv_pages
+from kernproof.kernels.triton.gpus import current_gpu
 from kernproof.kernels.triton.kv_pages import cast, read_heads
 from kernproof.kernels.triton.tiles import row_tile
 
@@ -45,8 +46,8 @@ def _gather(
     for start in range(0, width, COLUMNS):
         column = start + tl.arange(0, COLUMNS).to(tl.int64)[None, :]
         inside = (run < runs) & (column < width)
-        k = read_heads(keys, block, place, head, column, live, width, FORMAT, OWN_SCALES, TILE, K_SCALE)
-        v = read_heads(values, block, place, head, column, live, width, FORMAT, OWN_SCALES, TILE, V_SCALE)
+        k = read_heads(keys, block, place, head, start, live, width, FORMAT, OWN_SCALES, TILE, K_SCALE, COLUMNS)
+        v = read_heads(values, block, place, head, start, live, width, FORMAT, OWN_SCALES, TILE, V_SCALE, COLUMNS)
         key_at = key[0] + (sequence * key[1] + token * key[2] + head * key[3]) + column * key[4]
         value_at = value[0] + (sequence * value[1] + token * value[2] + head * value[3]) + column * value[4]
         tl.store(key_at, cast(k, key[0].dtype.element_ty), mask=inside)
@@ -66,12 +67,13 @@ def kv_gather(
         return
     keys, values = kv_pages.both_pages(key_cache, value_cache, *options)
     runs, width = key.shape[:3].numel(), key.shape[3]
-    runs_per_program, columns = row_tile(width)
+    runs_per_program, columns = row_tile(max(width, 2))
     _gather[(triton.cdiv(runs, runs_per_program),)](
-        *(kv_pages.side(keys), kv_pages.side(values)),
+        *(kv_pages.side_to_read(keys), kv_pages.side_to_read(values)),
         *((each, *each.stride()) for each in (key, value, block_table, seq_lens)),
         *(runs, *key.shape[1:], keys.size, len(key_cache)),
         **kv_pages.constants(keys, values),
         RUNS=runs_per_program,
         COLUMNS=columns,
+        num_warps=current_gpu().warps(256),
     )

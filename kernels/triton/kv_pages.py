@@ -9,8 +9,11 @@ import torch
 
 import triton
 import triton.language as tl
-from kernproof.kernels.triton.formats import decode, decode_e2m1, decode_e4m3
+from kernproof.kernels.triton.formats import decode, decode_e2m1, decode_e4m3, nibbles
+from kernproof.kernels.triton.gpus import current_gpu
 from kernproof.reference.kv_cache.pages import Pages
+
+_FP8 = {"e4m3fn": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
 def side(pages: Pages) -> tuple[Any, ...]:
@@ -21,6 +24,12 @@ def side(pages: Pages) -> tuple[Any, ...]:
     static = data if pages.scale is None else pages.scale
     per_head = static.stride(0) if static.ndim == 1 and len(static) > 1 else 0
     return (data, *data.stride()[:3], tile_stride, data.stride(-1), own, *own.stride()[:3], static, per_head)
+
+
+def side_to_read(pages: Pages) -> tuple[Any, ...]:
+    data, *others = side(pages)
+    fp8 = _FP8.get(pages.storage.format.name) if pages.storage.format else None
+    return (current_gpu().readable(data.view(fp8)) if fp8 else data, *others)
 
 
 def constants(keys: Pages, values: Pages) -> dict[str, Any]:
@@ -73,21 +82,27 @@ def read_heads(
     block: tl.tensor,
     place: tl.tensor,
     head: tl.tensor,
-    column: tl.tensor,
+    first: tl.tensor,
     live: tl.tensor,
     width: tl.tensor,
     FORMAT: tl.constexpr,
     OWN_SCALES: tl.constexpr,
     TILE: tl.constexpr,
     SCALE: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """[runs, columns]: floats as they are and codes dequantized to float32. What is not `live` is zero, unread."""
+    """[runs, COLUMNS] from column `first` on: floats as they are, and codes dequantized to float32.
+
+    What is not `live` is zero, unread.
+    """
+    column = first + tl.arange(0, COLUMNS).to(tl.int64)[None, :]
     inside = live & (column < width)
     if FORMAT == "int4" or FORMAT == "e2m1":
-        code = tl.load(data_at(pages, block, place, head, column // 2, TILE), mask=inside, other=0).to(tl.int32)
-        code = code >> (column % 2 * 4).to(tl.int32) & 15
+        pair = first // 2 + tl.arange(0, COLUMNS // 2).to(tl.int64)[None, :]
+        pairs = tl.load(data_at(pages, block, place, head, pair, TILE), mask=live & (pair < width // 2), other=0)
+        code = nibbles(pairs).to(tl.int32)
     else:
-        code = tl.load(data_at(pages, block, place, head, column, TILE), mask=inside, other=0)
+        code = tl.load(data_at(pages, block, place, head, column, TILE), mask=inside, other=0.0)
 
     if FORMAT == "float":
         x = code

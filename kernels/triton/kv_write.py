@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from kernproof.kernels.triton import kv_pages
 from kernproof.kernels.triton.formats import decode_e4m3, encode, encode_e2m1, encode_e4m3, magnitude_bits
+from kernproof.kernels.triton.gpus import current_gpu
 from kernproof.kernels.triton.kv_pages import cast, data_at, own_scales_at, static_scale
 from kernproof.kernels.triton.tiles import row_tile
 
@@ -142,4 +143,5 @@ def kv_write(
         **kv_pages.constants(keys, values),
         RUNS=runs_per_program,
         COLUMNS=columns,
+        num_warps=current_gpu().warps(128),
     )

@@ -4,6 +4,7 @@ import torch
 
 import triton
 import triton.language as tl
+from kernproof.kernels.triton.gpus import current_gpu
 from kernproof.kernels.triton.tiles import row_tile
 
 INF = tl.constexpr(float("inf"))
@@ -21,7 +22,7 @@ def launch_on_rows(
         **constants,
         ROWS=rows,
         COLUMNS=columns,
-        num_warps=max(rows * columns // 512, 1),
+        num_warps=current_gpu().warps(rows * columns // 16),
     )
 
 

@@ -9,6 +9,7 @@ import torch
 
 import triton
 import triton.language as tl
+from kernproof.kernels.triton.gpus import current_gpu
 
 __all__ = ["lora_embedding", "lora_expand", "lora_shrink"]
 
@@ -174,7 +175,7 @@ def lora_shrink(
         TOKENS=_TOKENS,
         ROWS=_RANKS,
         COLUMNS=_INPUT_BYTES // x.itemsize,
-        num_stages=3,
+        num_stages=current_gpu().stages((_TOKENS + _RANKS) * _INPUT_BYTES),
     )
 
 
@@ -196,7 +197,7 @@ def _add(
         TOKENS=_TOKENS,
         RANKS=_RANKS,
         COLUMNS=_OUTPUTS,
-        num_warps=8,
+        num_warps=current_gpu().warps(256),
         num_stages=1,
     )
 

@@ -6,7 +6,8 @@ import torch
 
 import triton
 import triton.language as tl
-from kernproof.kernels.triton.formats import decode, format_constants
+from kernproof.kernels.triton.formats import decode, format_constants, nibbles
+from kernproof.kernels.triton.gpus import current_gpu
 from kernproof.reference.formats import format_of
 
 __all__ = ["mm_w4a16", "scaled_mm_fp8", "scaled_mm_int8"]
@@ -28,7 +29,7 @@ def _tile(M: tl.tensor, N: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr)
 
 @triton.jit
 def _load(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.load(matrix[0] + row * matrix[1] + column * matrix[2], mask=inside, other=0)
+    return tl.load(matrix[0] + row * matrix[1] + column * matrix[2], mask=inside, other=0.0)
 
 
 @triton.jit
@@ -133,7 +134,7 @@ def _w4a16_product(
         k = start + tl.arange(0, DEPTH).to(tl.int64)
         byte = start // 2 + tl.arange(0, DEPTH // 2).to(tl.int64)[None, :]
         pairs = _load(weight, tl.trans(n), byte, (tl.trans(n) < N) & (byte < K // 2))
-        steps = tl.trans(tl.interleave(pairs & 15, pairs >> 4)).to(tl.float32)
+        steps = tl.trans(nibbles(pairs)).to(tl.float32)
         if ONE_GROUP:
             group, inside = tl.cast(start // group_size, tl.int64), n < N
         else:
@@ -161,12 +162,21 @@ def _matrix(tensor: Tensor | None) -> tuple[Tensor, int, int] | None:
     return tensor, row, column
 
 
-def _tiling(y: Tensor, depth: int, in_float32: bool = False) -> tuple[tuple[int], dict[str, int]]:
+def _tiling(
+    y: Tensor, depth: int, itemsizes: tuple[int, int], in_float32: bool = False, largest_tile: int = 128 * 128
+) -> tuple[tuple[int], dict[str, int]]:
     """Decode takes narrow tiles, so that the weights alone give every multiprocessor a program."""
-    M, N = y.shape
-    rows, columns = (16, 32) if M <= 16 else (32, 64) if M <= 32 or in_float32 else (64, 128)
+    (M, N), gpu = y.shape, current_gpu()
+    large = (128, largest_tile // 128) if M > 128 and gpu.shared_memory > 128 * 1024 else (64, 128)
+    rows, columns = (16, 32) if M <= 16 else (32, 64) if M <= 32 or in_float32 else large
     depth = min(depth, 32) if in_float32 else depth if rows == 16 else min(depth, max(depth // 2, 64))
-    shape = {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth, "num_warps": 8 if columns == 128 else 4}
+    shape = {
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "DEPTH": depth,
+        "num_warps": gpu.warps(256 if rows >= 64 else 128),
+        "num_stages": gpu.stages(depth * (rows * itemsizes[0] + columns * itemsizes[1])),
+    }
     return (triton.cdiv(M, rows) * triton.cdiv(N, columns),), shape
 
 
@@ -187,7 +197,7 @@ def scaled_mm_int8(
     y: Tensor,
 ) -> None:
     if y.numel():
-        grid, shape = _tiling(y, 256)
+        grid, shape = _tiling(y, 256, (1, 1))
         _int8_product[grid](
             *map(_matrix, (a, b, scale_a, scale_b, zero_points, bias, y)), *y.shape, a.shape[1], **shape
         )
@@ -208,9 +218,11 @@ def scaled_mm_fp8(
         width = a.shape[1]
         size = group_size or max(width, 1)
         depth = _depth_within(size, width)
-        grid, shape = _tiling(y, depth or 32, in_float32=depth is None)
+        codes = [current_gpu().readable(each) for each in (a, b)]
+        by_arithmetic = any(each.dtype == torch.uint8 for each in codes)  # which takes registers
+        grid, shape = _tiling(y, depth or 32, (2, 2), depth is None, largest_tile=128 * (64 if by_arithmetic else 128))
         formats = (tuple(format_constants(format_of(each.dtype)).values()) for each in (a, b))
-        matrices = map(_matrix, (a.view(torch.uint8), b.view(torch.uint8), scale_a, scale_b, bias, y))
+        matrices = map(_matrix, (*codes, scale_a, scale_b, bias, y))
         _fp8_product[grid](*matrices, *y.shape, width, size, group_rows, *formats, depth is not None, **shape)
 
 
@@ -221,6 +233,7 @@ def mm_w4a16(
         width = x.shape[1]
         size = width // scales.shape[1] if width else 1
         depth = _depth_within(size, width)
-        grid, shape = _tiling(y, depth or 32, in_float32=depth is None or x.dtype == torch.float32)
+        # Two sums and the unpacked weights would spill from a larger tile.
+        grid, shape = _tiling(y, depth or 32, (2, 1), depth is None or x.dtype == torch.float32, largest_tile=128 * 64)
         matrices = map(_matrix, (x, weight, scales, zero_points, bias, y))
         _w4a16_product[grid](*matrices, *y.shape, width, size, depth is not None, **shape)

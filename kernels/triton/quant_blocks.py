@@ -15,6 +15,7 @@ from kernproof.kernels.triton.formats import (
     format_constants,
     magnitude_bits,
 )
+from kernproof.kernels.triton.gpus import current_gpu
 from kernproof.kernels.triton.tiles import ELEMENTS_PER_PROGRAM
 from kernproof.reference.formats import FloatFormat
 from kernproof.reference.quant.schemes import SCHEMES
@@ -136,7 +137,7 @@ def by_blocks(
         CARRY=carries[rule],
         TOP_EXPONENT=exponent - 1,
         **format_constants(to),
-        num_warps=8,
+        num_warps=current_gpu().warps(256),
     )
 
 

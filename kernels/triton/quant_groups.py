@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 from kernproof.kernels.triton.formats import decode, encode, format_constants, magnitude_bits
+from kernproof.kernels.triton.gpus import current_gpu
 from kernproof.kernels.triton.quant_blocks import by_blocks
 from kernproof.kernels.triton.quant_symmetric import dynamic_scale
 from kernproof.kernels.triton.tiles import row_tile
@@ -151,7 +152,8 @@ def _tiling(x: torch.Tensor, groups: Groups) -> tuple[tuple[int], tuple[int, ...
     """The grid, the sizes and the constants that both kernels take."""
     runs, (per_program, columns) = x.shape[0] * groups.shape[1], row_tile(groups.columns)
     sizes = (runs, groups.shape[1], groups.columns, groups.rows, *x.stride())
-    return (triton.cdiv(runs, per_program),), sizes, {"RUNS": per_program, "COLUMNS": columns, "num_warps": 8}
+    constants = {"RUNS": per_program, "COLUMNS": columns, "num_warps": current_gpu().warps(256)}
+    return (triton.cdiv(runs, per_program),), sizes, constants
 
 
 def _ranges(x: torch.Tensor, groups: Groups) -> torch.Tensor:

@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 from kernproof.kernels.triton.formats import encode, format_constants, magnitude_bits
+from kernproof.kernels.triton.gpus import current_gpu
 from kernproof.kernels.triton.tiles import row_tile
 from kernproof.reference.formats import format_of
 from kernproof.reference.quant.symmetric import SMALLEST_SCALE
@@ -124,7 +125,7 @@ def quant_int8(
             RUNS=runs_per_program,
             COLUMNS=columns,
             **format_constants(format_of(codes.dtype)),
-            num_warps=8,
+            num_warps=current_gpu().warps(256),
         )
 
 

@@ -27,7 +27,7 @@ class Triton(BuiltIn):
         super().__init__("triton", device=device, how=how, missing=_missing)
 
     def find_launch(self, op: Op) -> Launch | None:
-        launcher = _launchers().get(op.name)
+        launcher = launchers().get(op.name)
         if launcher is None or not has_gpu():
             return launcher
 
@@ -43,7 +43,7 @@ def _missing() -> str | None:
 
 
 @cache
-def _launchers() -> dict[str, Launch]:
+def launchers() -> dict[str, Launch]:
     """Each module lists its launchers, named after their ops, in `__all__`."""
     if not has_gpu():
         import_module("kernproof._interpreter").enable()

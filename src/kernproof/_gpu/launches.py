@@ -1,0 +1,46 @@
+"""What a launcher would run on some GPU. It gets meta tensors, so reading one on the host raises."""
+
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from triton.runtime.jit import JITFunction
+
+from kernproof._backends import Declaration, Kernel, find_backend
+from kernproof._backends.triton import launchers
+from kernproof._harness.draw import Draw
+from kernproof._harness.recipe import Recipe
+from kernproof._harness.spec import spec_of
+from kernproof._harness.stage import Stage
+from kernproof.kernels.triton.gpus import Gpu, assuming
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+class MetaCall:
+    """A case's call, with its shapes, strides and alignment but without its data."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        spec = spec_of(recipe.op)
+        kernel = Kernel(spec.op, find_backend("triton").dispatcher(spec.op), Declaration(device="meta"))
+        self.stage = stage = Stage(spec, kernel, recipe, spec.build(recipe, Draw(recipe.seed, None)))
+        given = kernel.defaults | stage.passed
+        results = [each.tensor for each in stage.outputs]
+        results = results or [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in stage.wanted]
+        self._values = (*(given[name] for name in spec.op.arguments), *results)
+        self._launcher = launchers()[spec.name]
+
+    def launches(self, gpu: Gpu) -> list[Launch]:
+        recorded: list[Launch] = []
+
+        def record(kernel: Any, *arguments: Any, grid: tuple[int, ...], warmup: bool, **options: Any) -> None:
+            recorded.append(Launch(kernel, grid, arguments, options))
+
+        with assuming(gpu), mock.patch.object(JITFunction, "run", record):
+            self._launcher(*self._values)
+        return recorded
