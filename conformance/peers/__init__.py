@@ -7,6 +7,9 @@ from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
 
+from kernproof._backends import declare
+from kernproof._backends.triton import has_gpu
+
 Adapter = Callable[[], Callable[..., Any]]
 """Imports the library and returns a candidate. It runs in a process of its own, so it may change that process."""
 
@@ -31,10 +34,12 @@ def peer(
 
     `timed_only` keeps it out of `check --peers`, as for torch.compile, which would compile every case anew.
     A mark does only part of the op's job: it is timed for scale, is never judged, and is no speedup's base.
+    A peer with "triton" in its name gets its tensors on the GPU, if there is one.
     """
 
     def register(adapter: Adapter) -> Adapter:
-        _PEERS.append(Peer(name, op, adapter, package, timed_only or is_mark, is_mark))
+        placed = (lambda: declare(device="cuda")(adapter())) if "triton" in name and has_gpu() else adapter
+        _PEERS.append(Peer(name, op, placed, package, timed_only or is_mark, is_mark))
         return adapter
 
     return register

@@ -183,6 +183,7 @@ def sglang_attention() -> Callable[..., Any]:
         key, value = (values[name].flatten(0, 1) for name in ("key_cache", "value_cache"))
         slots, lengths = (table[:, :, None] * size + torch.arange(size)).flatten(1), values["seq_lens"].long()
         batch, options = (slots, torch.arange(len(table)), lengths), (query.shape[2] ** -0.5, 0.0, False, 0, None, None)
+        call: tuple[Any, ...]
         if values["query_start_loc"] is None:
             splits = -(-torch.get_num_threads() // max(len(table), 1))
             partial_sums = torch.empty(*query.shape[:2], splits, query.shape[2] + 1)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -36,7 +37,8 @@ def vllm_cpp(*needed: str) -> Any:
 
 def vllm_module(name: str) -> ModuleType:
     """A module of vLLM's own wheel. Without a GPU its Triton kernels are interpreted."""
-    use_folder("vllm")
+    with suppress(ModuleNotFoundError):  # a GPU host may have its own
+        use_folder("vllm")
     os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
     if not has_gpu():
         os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}

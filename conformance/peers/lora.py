@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kernproof._backends import declare
+from kernproof._backends.triton import has_gpu
 from kernproof.conformance.peers import peer
 from kernproof.conformance.peers.libraries import vllm_module
 
@@ -87,7 +88,8 @@ def _vllm_kernels(name: str) -> Any:
 def vllm_triton_shrink() -> Callable[..., Any]:
     shrink = _vllm_kernels("lora_shrink")
 
-    @declare(dtypes=["f16", "bf16"], contiguous=True)
+    # It launches 64 programs for each adapter and tile, which takes the interpreter minutes.
+    @declare(dtypes=["f16", "bf16"], contiguous=True, at_most={} if has_gpu() else {"L": 8, "T": 64})
     def run(x: Tensor, a: Tensor, ids: Tensor, scale: float, out: Tensor) -> None:
         shrink(x, [a], out[None].zero_(), *_vllm_batch(ids, len(a)), scale)
 

@@ -84,10 +84,10 @@ def vllm_triton_int8() -> Callable[..., Any]:
 @peer("torch", "scaled_mm_fp8", package="torch")
 def torch_scaled_mm() -> Callable[..., Any]:
     """On a CPU it takes only one scale per tensor, so the others are applied to its result."""
-    one = torch.ones(())
 
     @declare(contiguous=True, only={"format_b": ["same"]})
     def run(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+        one = scale_a.new_ones(())
         product = torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32)
         return product.mul_(scale_b.reshape(1, -1)).mul_(scale_a).bfloat16()
 
