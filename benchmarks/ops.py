@@ -17,7 +17,8 @@ def _benchmark(op: str) -> type:
         version = "1"
         # With one call per sample, asv runs `setup`, and so restores mutated inputs, before each.
         number = 1 if spec_of(op).restored else 0
-        repeat = (10, 200, 2.0)
+        repeat = (10, 1000, 0.5)
+        rounds = 1
         timeout = 300
 
         def setup(self, case: str, backend: str) -> None:

@@ -1,0 +1,107 @@
+"""Builds asv's site from the history, and makes it work without a network or a server."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from asv.benchmarks import Benchmarks
+from asv.commands.publish import Publish
+from asv.config import Config
+from asv.environment import get_environments
+from asv.repo import get_repo
+from asv.results import iter_results_paths
+
+from benchmarks.tools.git import git
+from benchmarks.tools.history import configuration
+from kernproof import UsageError
+
+_WEB = Path(__file__).parent / "web"
+_MODULES = _WEB / "node_modules"
+
+# What asv's page takes from CDNs, by file name, and where npm has it.
+_LOCAL = {
+    "jquery-3.3.1.min.js": "jquery/dist/jquery.min.js",
+    "jquery.flot.min.js": "flot/jquery.flot.js",
+    "jquery.flot.time.min.js": "flot/jquery.flot.time.js",
+    "jquery.flot.selection.min.js": "flot/jquery.flot.selection.js",
+    "jquery.flot.categories.min.js": "flot/jquery.flot.categories.js",
+    "jquery.flot.orderBars.js": "flot-orderbars/js/jquery.flot.orderBars.js",
+    "stupidtable.min.js": "stupid-table-plugin/stupidtable.min.js",
+    "md5.min.js": "blueimp-md5/js/md5.min.js",
+    "bootstrap.min.js": "bootstrap/dist/js/bootstrap.min.js",
+    "bootstrap.min.css": "bootstrap/dist/css/bootstrap.min.css",
+}
+_REMOTE_TAG = re.compile(r'<(script|link)\b[^>]*?\b(?:src|href)="https?://[^"]*/([^"/]+)"[^>]*>')
+
+
+def publish() -> Path:
+    """Returns the page to open."""
+    settings = Config.from_json(configuration() | {"branches": _branches()})
+    if not any(iter_results_paths(settings.results_dir)):
+        raise UsageError("the history is empty; `make asv` adds to it")
+    fetch_scripts()
+    # asv shows only the benchmarks that it discovered last, which may have been at an old commit.
+    here = list(get_environments(settings, [f"existing:{sys.executable}"]))
+    Benchmarks.discover(settings, get_repo(settings), here, ["HEAD"]).save()
+    with tempfile.TemporaryDirectory() as copy:
+        settings.results_dir = shutil.copytree(settings.results_dir, copy, dirs_exist_ok=True)
+        for folder, name, _ in iter_results_paths(copy):
+            _forget_interpreter(Path(folder, name))
+        Publish.run(settings, pull=False)
+    site = Path(settings.html_dir)
+    _localize(site)
+    return site / "index.html"
+
+
+def fetch_scripts() -> None:
+    """Needs a network only the first time."""
+    if all((_MODULES / each).exists() for each in _LOCAL.values()):
+        return
+    if not shutil.which("npm"):
+        raise UsageError("the dashboard's scripts come from npm, which is not on PATH")
+    if subprocess.run(
+        ["npm", "ci", "--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error"], cwd=_WEB
+    ).returncode:
+        raise UsageError("npm could not fetch the dashboard's scripts")
+
+
+def _branches() -> list[str]:
+    """asv leaves out the commits that are on none of these."""
+    current = git("rev-parse", "--abbrev-ref", "HEAD")
+    if not git("branch", "--list", "main"):
+        return [current]
+    return ["main", current] if git("rev-list", "--max-count=1", "main..HEAD") else ["main"]
+
+
+def _forget_interpreter(path: Path) -> None:
+    """asv would draw a line for each path of an interpreter, and so cut one machine's history into pieces."""
+    try:
+        result = json.loads(path.read_bytes())
+        result["params"].pop("python", None)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{path.parent.name}/{path.name} in the history is no result of asv: {error}") from None
+    path.write_text(json.dumps(result))
+
+
+def _localize(site: Path) -> None:
+    def local_tag(tag: re.Match[str]) -> str:
+        kind, name = tag.groups()
+        if name not in _LOCAL:
+            raise UsageError(f"this release of asv needs {name}, of which {_WEB} has no copy")
+        source, package = _MODULES / _LOCAL[name], _LOCAL[name].partition("/")[0]
+        folder = site / "vendor" / package
+        folder.mkdir(parents=True, exist_ok=True)
+        for each in (source, *(_MODULES / package).glob("LICENSE*")):
+            shutil.copy(each, folder)
+        path = f"vendor/{package}/{source.name}"
+        return f'<script src="{path}">' if kind == "script" else f'<link rel="stylesheet" href="{path}">'
+
+    page = _REMOTE_TAG.sub(local_tag, (site / "index.html").read_text())
+    (site / "index.html").write_text(page.replace("</head>", '<script src="from_disk.js"></script></head>'))
+    shutil.copy(_WEB / "from_disk.js", site)
+    files = {path.relative_to(site).as_posix(): path.read_text() for path in site.rglob("*.json")}
+    (site / "files.js").write_text(f"const FILES = {json.dumps(files)};\n")

@@ -1,0 +1,179 @@
+"""The tools behind `make asv`, `make dashboard` and `make compare`. Nothing here is timed or compiled."""
+
+import itertools
+import json
+import mmap
+import random
+import shutil
+import subprocess
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+from kernproof import UsageError
+
+pytest.importorskip("asv")
+
+ROOT = Path(__file__).parent.parent
+STORED = ROOT / "tests/data/asv-result.json"  # as the first release's `make asv` wrote it
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    return lambda name: import_module(f"benchmarks.{name}")
+
+
+@pytest.fixture
+def commit(load, tmp_path, monkeypatch):
+    """Commits files to a new repository, which is the current folder."""
+    git = load("tools.git").git
+    monkeypatch.chdir(tmp_path)
+    git("init", "--initial-branch=main")
+
+    def add(files):
+        for name, text in files.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(text)
+        git("add", *files)
+        git("-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false", "commit", "--message=change")
+        return git("rev-parse", "HEAD")
+
+    return add
+
+
+def test_each_tree_runs_its_own_code_and_equal_cpp_is_built_once(load, commit, capsys):
+    builds, git = load("tools.builds"), load("tools.git")
+    source = "import pathlib; print({}, pathlib.Path(__file__).with_name('library').read_text())"
+    cmake = "cmake_minimum_required(VERSION 3.20)\nproject(p NONE)\n"
+    cmake += "install(FILES kernels/cpu/library DESTINATION kernproof)"
+    module = "src/kernproof/__init__.py"
+    first = commit(
+        {".gitignore": ".asv", "CMakeLists.txt": cmake, "kernels/cpu/library": "a", module: source.format(1)}
+    )
+    second = commit({module: source.format(2)})
+    Path("kernels/cpu/library").write_text("b")
+
+    trees = (first, second, git.working_tree(), first)
+    printed = [subprocess.check_output([builds.install(each, "side"), "-c", "import kernproof"]) for each in trees]
+
+    assert printed == [b"1 a\n", b"2 a\n", b"2 b\n", b"1 a\n"]
+    assert capsys.readouterr().out.count("Building") == 2
+    assert git.git("diff", "--cached") == ""
+    with pytest.raises(UsageError, match="does not build"):
+        builds.install(commit({"CMakeLists.txt": "("}), "side")
+    with pytest.raises(UsageError, match="is empty"):
+        git.expand([f"{second}..{first}"])
+
+
+class DriftingSide:
+    """A machine that jumps between speeds 1.7x apart, and on which an unlucky process is slow all its life."""
+
+    def __init__(self, machine, slowdowns, unlucky=()):
+        self.machine, self.slowdowns, self.unlucky, self.processes = machine, slowdowns, unlucky, itertools.count()
+
+    def ask(self, request, *arguments):
+        if request == "list":
+            return {op: {"case": "M=1"} for op in "abcdefgh"}, ["cpu"]
+        if request == "enter":
+            self.factor = self.slowdowns.get(arguments[0], 1) * (1.5 if next(self.processes) in self.unlucky else 1)
+        return self.factor * next(self.machine)
+
+
+def drift(seed):
+    draw = random.Random(seed)
+    while True:
+        speed = draw.uniform(1, 1.7)
+        yield from (speed * draw.choice([1, 1, 1, 1.05, 1.1, 1.1, 1, 1, 1, 2]) for _ in range(draw.randrange(3, 40)))
+
+
+@pytest.mark.parametrize("slowdowns", [{}, {"c": 2, "d": 0.5}])
+def test_a_slowdown_is_an_alarm_and_drift_is_not(load, slowdowns):
+    for seed in range(50):
+        machine = drift(seed)
+        base, change = DriftingSide(machine, {}), DriftingSide(machine, slowdowns, unlucky=[0, 5])
+
+        outcome = load("tools.compare").compare(base, change, (), (), (), load("tools.verdict").THRESHOLD)
+
+        assert [case.op for case in outcome.alarms] == (["c"] if slowdowns else [])
+
+
+@pytest.mark.parametrize(("wrong", "alarms"), [("change", 1), ("base", 0)])
+def test_a_wrong_result_counts_against_the_change_only_if_it_is_its_own(load, tmp_path, wrong, alarms):
+    compare = load("tools.compare")
+    listed = json.dumps({"value": [{"op": {"case": ""}}, ["cpu"]]})
+    for name in ("base", "change"):
+        reply = json.dumps({"failed": "wrong codes"} if name == wrong else {"value": 1})
+        (tmp_path / name).write_text(f"#!/bin/sh\nread _; echo '{listed}'\nwhile read _; do echo '{reply}'; done")
+        (tmp_path / name).chmod(0o700)
+
+    with compare.Side("base", tmp_path / "base") as base, compare.Side("change", tmp_path / "change") as change:
+        outcome = compare.compare(base, change, (), (), (), 1.3)
+
+    assert len(outcome.alarms) == alarms
+    assert f"the {wrong} fails: wrong codes" in compare.as_markdown(outcome)
+
+
+def test_memory_that_a_call_frees_again_is_seen(load):
+    def call():
+        with mmap.mmap(-1, 64 << 20) as pages:
+            pages[:: mmap.PAGESIZE] = bytes(len(pages) // mmap.PAGESIZE)
+
+    assert load("memory").peak_growth(call, torch.device("cpu")) > 48 << 20
+
+
+@pytest.mark.parametrize("module", ["ops", "memory"])
+@pytest.mark.parametrize("how", ["emulated", "interpreted"])
+def test_only_native_backends_enter_the_history(load, monkeypatch, module, how):
+    from kernproof._backends import find_backend
+
+    monkeypatch.setattr(find_backend("cpu-generic"), "how", how)
+    monkeypatch.setattr(find_backend("cpu-generic"), "missing", lambda: None)
+
+    with pytest.raises(NotImplementedError):
+        load(module).quant_int8().setup("16x4096", "cpu-generic")
+
+
+@pytest.fixture
+def page():
+    if not (shutil.which("npm") and (chromium := shutil.which("chromium"))):
+        pytest.skip("npm or chromium is not on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        yield browser.new_page(offline=True)
+
+
+def test_the_dashboard_shows_stored_histories_side_by_side_from_disk(load, commit, page):
+    for number in range(3):
+        head = commit({"file": str(number)})
+        for machine in ("x86_64", "aarch64"):
+            result = json.loads(STORED.read_text()) | {"commit_hash": head}
+            result["params"] |= {"machine": machine, "arch": machine, "python": f"/checkout{number}/bin/python"}
+            folder = Path(".asv/results", machine)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "machine.json").write_text(json.dumps({"version": 1, "machine": machine}))
+            (folder / f"{head[:8]}-existing.json").write_text(json.dumps(result))
+
+    index = load("tools.dashboard").publish()
+
+    requests, errors = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.goto(index.as_uri())
+    page.locator("a[href='#ops.quant_int8.time_call']").click()
+    page.locator("#main-graph .legendLabel").first.wait_for()
+    lines = page.evaluate("$('#main-graph').data('plot').getData().map(line => [line.label, line.data])")
+    drawn = {label: [y for _, y in points if y] for label, points in lines if any(y for _, y in points)}
+    assert sorted("aarch64" in label for label in drawn) == [False, True]
+    assert all(
+        "cpu-avx2" in label and times == [pytest.approx(2.457e-3, rel=1e-3)] * 3 for label, times in drawn.items()
+    )
+    assert page.locator("a[href='#memory.quant_int8.track_peak']").count() > 0
+    page.get_by_text("Benchmark list").click()
+    page.locator("#summarylist-body td", has_text="quant_int8").first.wait_for()
+    page.get_by_text("Regressions", exact=True).click()
+    page.locator("#regressions-body table").first.wait_for(state="attached")
+    assert errors == []
+    assert [url for url in requests if not url.startswith(("file:", "data:"))] == []
