@@ -13,6 +13,8 @@ import pytest
 import torch
 
 from kernproof import UsageError
+from kernproof._backends import find_backend
+from kernproof._schema import all_ops
 
 pytest.importorskip("asv")
 
@@ -116,6 +118,17 @@ def test_a_wrong_result_counts_against_the_change_only_if_it_is_its_own(load, tm
     assert f"the {wrong} fails: wrong codes" in compare.as_markdown(outcome)
 
 
+def test_a_side_refuses_wrong_results_and_emulated_backends(load, monkeypatch):
+    stopwatch, case = load("tools.side").Stopwatch(), ("quant_int8", "16x4096", "reference")
+    assert stopwatch.answer("enter", *case) == {"value": None}
+
+    assert "failed" in stopwatch.answer("leave")  # no call has written the results
+    assert stopwatch.answer("turn", 0)["value"] > 0
+    assert stopwatch.answer("leave") == {"value": None}
+    monkeypatch.setattr(find_backend("reference"), "how", "emulated")
+    assert stopwatch.answer("enter", *case) == {"not_timed": "reference: it is emulated here"}
+
+
 def test_memory_that_a_call_frees_again_is_seen(load):
     def call():
         with mmap.mmap(-1, 64 << 20) as pages:
@@ -127,8 +140,6 @@ def test_memory_that_a_call_frees_again_is_seen(load):
 @pytest.mark.parametrize("module", ["ops", "memory"])
 @pytest.mark.parametrize("how", ["emulated", "interpreted"])
 def test_only_native_backends_enter_the_history(load, monkeypatch, module, how):
-    from kernproof._backends import find_backend
-
     monkeypatch.setattr(find_backend("cpu-generic"), "how", how)
     monkeypatch.setattr(find_backend("cpu-generic"), "missing", lambda: None)
 
@@ -170,7 +181,8 @@ def test_the_dashboard_shows_stored_histories_side_by_side_from_disk(load, commi
     assert all(
         "cpu-avx2" in label and times == [pytest.approx(2.457e-3, rel=1e-3)] * 3 for label, times in drawn.items()
     )
-    assert page.locator("a[href='#memory.quant_int8.track_peak']").count() > 0
+    names = {name for op in all_ops() for name in (f"ops.{op}.time_call", f"memory.{op}.track_peak")}
+    assert json.loads(Path(".asv/results/benchmarks.json").read_text()).keys() == names | {"version"}
     page.get_by_text("Benchmark list").click()
     page.locator("#summarylist-body td", has_text="quant_int8").first.wait_for()
     page.get_by_text("Regressions", exact=True).click()

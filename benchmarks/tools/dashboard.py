@@ -46,11 +46,13 @@ def publish() -> Path:
     fetch_scripts()
     # asv shows only the benchmarks that it discovered last, which may have been at an old commit.
     here = list(get_environments(settings, [f"existing:{sys.executable}"]))
-    Benchmarks.discover(settings, get_repo(settings), here, ["HEAD"]).save()
+    benchmarks = Benchmarks.discover(settings, get_repo(settings), here, ["HEAD"])
+    benchmarks.save()
     with tempfile.TemporaryDirectory() as copy:
         settings.results_dir = shutil.copytree(settings.results_dir, copy, dirs_exist_ok=True)
-        for folder, name, _ in iter_results_paths(copy):
-            _forget_interpreter(Path(folder, name))
+        paths = [Path(folder, name) for folder, name, _ in iter_results_paths(copy)]
+        measured = {name for path in paths for name in _prepare(path)}
+        Benchmarks(settings, [each for name, each in benchmarks.items() if name in measured]).save()
         Publish.run(settings, pull=False)
     site = Path(settings.html_dir)
     _localize(site)
@@ -77,14 +79,17 @@ def _branches() -> list[str]:
     return ["main", current] if git("rev-list", "--max-count=1", "main..HEAD") else ["main"]
 
 
-def _forget_interpreter(path: Path) -> None:
-    """asv would draw a line for each path of an interpreter, and so cut one machine's history into pieces."""
+def _prepare(path: Path) -> list[str]:
+    """Rewrites a copy of a result file, and returns the names of its benchmarks."""
     try:
         result = json.loads(path.read_bytes())
+        # asv would draw a line for each path of an interpreter, and so cut one machine's history into pieces.
         result["params"].pop("python", None)
+        names = list(result["results"])
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise UsageError(f"{path.parent.name}/{path.name} in the history is no result of asv: {error}") from None
     path.write_text(json.dumps(result))
+    return names
 
 
 def _localize(site: Path) -> None:
