@@ -123,6 +123,7 @@ def test_a_side_refuses_wrong_results_and_emulated_backends(load, monkeypatch):
     assert stopwatch.answer("enter", *case) == {"value": None}
 
     assert "failed" in stopwatch.answer("leave")  # no call has written the results
+    stopwatch.answer("enter", *case)
     assert stopwatch.answer("turn", 0)["value"] > 0
     assert stopwatch.answer("leave") == {"value": None}
     monkeypatch.setattr(find_backend("reference"), "how", "emulated")

@@ -93,8 +93,7 @@ jobs:
       - uses: actions/checkout@v6
         with: { persist-credentials: false }
       - uses: ./.github/setup
-      - run: make wheel
-      - run: make installed
+      - run: make wheel installed
       - uses: actions/upload-artifact@v6
         with: { name: "wheel-${{ matrix.os }}", path: dist/*.whl, if-no-files-found: error, overwrite: true }
 

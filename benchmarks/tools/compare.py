@@ -32,7 +32,7 @@ class NotCompared(Exception):
 class Side:
     def __init__(self, name: str, python: Path) -> None:
         self.name = name
-        command = [python, "-P", Path(__file__).with_name("side.py")]
+        command: list[str | Path] = [python, "-P", Path(__file__).with_name("side.py")]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def __enter__(self) -> Self:
