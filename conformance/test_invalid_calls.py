@@ -2,11 +2,9 @@
 
 import itertools
 
-import pytest
 import torch
 
 from kernproof import ArgumentError
-from kernproof._backends import all_backends, find_backend
 from kernproof._harness.contracts import as_bits, same_bits
 from kernproof._harness.spec import spec_of
 from kernproof._schema import find_op
@@ -99,28 +97,19 @@ class Caller:
                         self.faults.append(f"{written} overlaps {other}: was written")
 
 
-def test_invalid_calls_are_refused(kernproof_op, kernproof_backend, pytestconfig):
-    if kernproof_backend not in all_backends():
-        pytest.skip("a peer checks its arguments in its own way")
-    backend, op = find_backend(kernproof_backend), find_op(kernproof_op)
-    if reason := backend.missing():
-        pytest.skip(reason)
-    faults, refused, seen = [], 0, set()
+def test_invalid_calls_are_refused(kernproof_op, own_backend, pytestconfig):
+    backend, op = own_backend, find_op(kernproof_op)
+    faults, refused = [], 0
 
     for recipe in covering_recipes(kernproof_op, pytestconfig.getoption("--kernproof-seed")):
         caller = Caller(backend, recipe)
-        if isinstance(backend.launch(op, caller.call), str):
-            continue
         caller.run({})
         caller.spoil_arguments(op.arguments, DOUBTFUL_PER_INTERPRETED if backend.how == "interpreted" else 1)
         caller.spoil_out()
         caller.overlap()
         faults += [f"{fault} ({caller.line})" for fault in caller.faults]
         refused += caller.refused
-        seen |= caller.arguments.keys()
 
-    if not seen:
-        pytest.skip(f"{kernproof_backend} takes none of these calls")
     assert not faults, "\n".join(faults[:40])
     assert refused >= 30 * len(op.required)
 

@@ -2,6 +2,7 @@
 
 from kernproof._harness.api import report
 from kernproof._harness.mutation import check_variant
+from kernproof.conformance.late_catches import late_catch
 from kernproof.conformance.mutants import all_variants
 from kernproof.conformance.mutants.any_op import SPOILS
 
@@ -15,7 +16,7 @@ def test_every_wrong_kernel_is_caught(kernproof_op, pytestconfig):
     seed = pytestconfig.getoption("--kernproof-seed")
 
     assert len(wrong) >= 10 + len(SPOILS)
-    assert [each.name for each in wrong if not check_variant(each, "full", seed).failed] == []
+    assert [each.name for each in wrong if not check_variant(each, "full", seed, late_catch(each)).failed] == []
 
 
 def test_no_right_kernel_fails(kernproof_op, pytestconfig):

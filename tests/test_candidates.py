@@ -37,7 +37,7 @@ def test_a_backend_of_another_package_runs_in_the_suite(examples, tmp_path):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme-kernels\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text("[kernproof.backends]\nacme = acme_kernels:backend\n")
     path = os.pathsep.join([str(tmp_path), str(examples / "backend_package")])
-    command = ["-m", "pytest", "conformance/test_kernels.py", "--backend", "acme", "--kernproof-profile=quick", "-q"]
+    command = ["-m", "pytest", "conformance/", "--backend", "acme", "--kernproof-profile=quick", "-q"]
 
     run = subprocess.run(
         [sys.executable, *command],

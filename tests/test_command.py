@@ -35,7 +35,7 @@ def checkpoint(tmp_path):
         ("check --op quant_int8 --impl torch.ops.no.such", "torch.ops.no.such is not registered"),
         ("check --op quant_int8 --impl torch:abs --convention ties=up", "ties can be even or away"),
         ("check --op quant_int8 --impl torch:abs --multiple-of N=8", "unknown size of quant_int8 'N'"),
-        ("check --weights ./nowhere", "no such file or folder"),
+        ("check --weights ./nowhere", "is neither a file, a folder nor a hub name"),
         ("check --weights .", "holds no .safetensors file"),
         ("check --json nowhere/a.json", "cannot write nowhere/a.json"),
         ("replay quant_int8:M=-1", "M must be a whole number"),
@@ -119,7 +119,7 @@ def test_a_broken_checkpoint_is_named(kernproof, checkpoint):
     truncated = kernproof(*ONE, "--weights", checkpoint)
 
     assert (missing.code, truncated.code) == (2, 2)
-    assert "lists part-2.safetensors, which is missing" in missing.err
+    assert "part-2.safetensors is missing" in missing.err
     assert "model.safetensors is truncated" in truncated.err
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernproof import ops
+import kernproof
 from kernproof._errors import ArgumentError
 from kernproof.conformance.fake_quant.models import Block, tokens
 from kernproof.conformance.layers.samples import uniform
@@ -36,16 +36,14 @@ def test_int4_experts_are_those_of_quant_int4():
     torch.testing.assert_close(got, reference.fused_moe(x, *plain, weights, ids))
 
 
-@pytest.mark.parametrize("backend", [reference, ops, ops.using("triton")], ids=["reference", "best", "triton"])
 @pytest.mark.parametrize("empty", ["T", "H", "width", "E", "K"])
-def test_an_empty_axis_gives_zeros(empty, backend):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    given = [each.to(device) for each in arguments(**{empty: 0})]
-    assert torch.equal(backend.fused_moe(*given, out=torch.ones_like(given[0])), torch.zeros_like(given[0]))
+def test_an_empty_axis_gives_zeros(ops, empty):
+    given = arguments(**{empty: 0})
+    assert torch.equal(ops.fused_moe(*given, out=torch.ones_like(given[0])), torch.zeros_like(given[0]))
 
 
 def test_a_layer_runs_on_the_kernels():
-    torch.testing.assert_close(Block(ops=ops)(tokens()), Block()(tokens()), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(Block(ops=kernproof.ops)(tokens()), Block()(tokens()), rtol=1e-4, atol=1e-4)
 
 
 CODES = {1: torch.zeros(3, 32, 32, dtype=torch.int8), 2: torch.zeros(3, 32, 16, dtype=torch.int8)}
@@ -68,5 +66,5 @@ CODES = {1: torch.zeros(3, 32, 32, dtype=torch.int8), 2: torch.zeros(3, 32, 16, 
 def test_a_bad_call_is_named_before_any_write(changes, options, message):
     out = torch.ones(5, 32)
     with pytest.raises(ArgumentError, match=message):
-        ops.fused_moe(*(dict(enumerate(arguments())) | changes).values(), **options, out=out)
+        kernproof.ops.fused_moe(*(dict(enumerate(arguments())) | changes).values(), **options, out=out)
     assert (out == 1).all()

@@ -3,19 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import kernproof
-from kernproof._backends import find_backend
 from kernproof.conformance.layers.samples import smollm2_folder
-
-
-@pytest.fixture
-def ops(kernproof_backend):
-    """One backend's ops. Tensors that the test makes are on its device."""
-    backend = find_backend(kernproof_backend)
-    if reason := backend.missing():
-        pytest.skip(reason)
-    with torch.device(backend.device):
-        yield kernproof.ops.using(kernproof_backend)
 
 
 @pytest.fixture(scope="session")

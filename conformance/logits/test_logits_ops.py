@@ -94,12 +94,10 @@ def test_philox_gives_its_published_answer():
 
 def test_every_backend_draws_the_tokens_of_the_reference(ops):
     """Sums of equal weights are exact, so rounding cannot move a boundary. Triton's Philox is not ours."""
-    with torch.device("cpu"):
-        draw = Draw(0)
-        logits = torch.where(draw.chance(0.5, (256, 300)), 0.0, -INF)
-        arguments = (logits, torch.ones(256), *draw.bits((2, 256), torch.int64))
-        expected = reference.sample(*arguments).tolist()
-    assert ops.sample(*(each.to(torch.empty(0).device) for each in arguments)).tolist() == expected
+    draw = Draw(0)
+    logits = torch.where(draw.chance(0.5, (256, 300)), 0.0, -INF)
+    arguments = (logits, torch.ones(256), *draw.bits((2, 256), torch.int64))
+    assert ops.sample(*arguments).tolist() == reference.sample(*arguments).tolist()
 
 
 @pytest.mark.parametrize("op", ["top_k_top_p", "token_logprobs"])

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from kernproof.conformance.quant.backends import on_every_backend, ops_of
 from kernproof.reference.quant import (
     nvfp4_global_scale,
     pack_nibbles,
@@ -31,27 +30,20 @@ def as_bytes(tensor):
     return tensor.view(torch.uint8).tolist()
 
 
-@on_every_backend
-def test_zeros_stay_zeros(backend):
-    ops = ops_of(backend)
-
+def test_zeros_stay_zeros(ops):
     assert ops.dequant(*ops.quant_fp8(torch.zeros(1, 2))).tolist() == [[0, 0]]
     for format in SCHEMES:
         assert ops.fake_quant(row(), format=format).tolist() == row().tolist()
 
 
-@on_every_backend
-def test_a_constant_row_survives_a_zero_point(backend):
-    ops = ops_of(backend)
-
+def test_a_constant_row_survives_a_zero_point(ops):
     codes, scales, zero_points = ops.quant_int8_asymmetric(torch.full((1, 8), 3.0))
 
     assert ops.dequant(codes, scales, zero_points=zero_points).tolist() == [[3.0] * 8]
 
 
-@on_every_backend
-def test_a_range_without_zero_is_widened_to_it(backend):
-    ops, x = ops_of(backend), torch.tensor([[10.0, 11, 12, 13]])
+def test_a_range_without_zero_is_widened_to_it(ops):
+    x = torch.tensor([[10.0, 11, 12, 13]])
 
     codes, scales, zero_points = quant_int4(x, group_size=4, asymmetric=True)
     values = ops.dequant(pack_nibbles(codes), scales, zero_points=zero_points)
@@ -68,9 +60,8 @@ def test_symmetric_int4_is_biased_by_8():
     assert (scales.tolist(), zero_points.tolist()) == ([[2, 1]], [[8, 8]])
 
 
-@on_every_backend
-def test_small_float16_weights_lose_no_more_than_bfloat16_ones(backend):
-    ops, x = ops_of(backend), randn(16, 256)
+def test_small_float16_weights_lose_no_more_than_bfloat16_ones(ops):
+    x = randn(16, 256)
     x *= 0.01 / x.abs().max()
 
     def error(dtype):
@@ -82,7 +73,6 @@ def test_small_float16_weights_lose_no_more_than_bfloat16_ones(backend):
     assert error(torch.float16) < 0.11
 
 
-@on_every_backend
 @pytest.mark.parametrize(
     ("rule", "wanted"),
     [
@@ -91,25 +81,21 @@ def test_small_float16_weights_lose_no_more_than_bfloat16_ones(backend):
         ("rounded", [127, 127, 127, 127, 127, 128]),
     ],
 )
-def test_mx_scale_rules(backend, rule, wanted):
+def test_mx_scale_rules(ops, rule, wanted):
     x = torch.cat([row(amax) for amax in (3.9999998, 4, 5.5, 6, 6.0000005, 7)], dim=1)
 
-    assert as_bytes(ops_of(backend).quant_mx(x, scale_rule=rule)[1]) == [wanted]
+    assert as_bytes(ops.quant_mx(x, scale_rule=rule)[1]) == [wanted]
 
 
-@on_every_backend
-def test_the_smallest_mx_scale(backend):
-    ops = ops_of(backend)
-
+def test_the_smallest_mx_scale(ops):
     codes, scales = ops.quant_mx(row(2.0**-120), format="mxfp8")
 
     assert as_bytes(scales) == [[0]]
     assert ops.dequant(codes, scales)[0, 0] == 2.0**-120 == ops.fake_quant(row(2.0**-120), format="mxfp8")[0, 0]
 
 
-@on_every_backend
-def test_e2m1_ties_go_to_even(backend):
-    ops, x = ops_of(backend), row(0.25, 1.25, 2.5, 5, 0.75, 1.75, 3.5, 6)
+def test_e2m1_ties_go_to_even(ops):
+    x = row(0.25, 1.25, 2.5, 5, 0.75, 1.75, 3.5, 6)
     wanted = row(0, 1, 2, 4, 1, 2, 4, 6).tolist()
 
     assert ops.dequant(*ops.quant_mx(x)).tolist() == wanted
@@ -118,18 +104,14 @@ def test_e2m1_ties_go_to_even(backend):
     assert as_bytes(ops.quant_nvfp4(x, 1.0)[0])[0][:4] == [0x20, 0x64, 0x42, 0x76]
 
 
-@on_every_backend
-def test_fp8_rounds_to_nearest_in_its_own_format(backend):
-    ops = ops_of(backend)
-
+def test_fp8_rounds_to_nearest_in_its_own_format(ops):
     assert ops.fake_quant(row(1.97), format="e4m3fn", scale=1.0)[0, 0] == 2
     assert ops.dequant(*ops.quant_fp8(row(1.0), scale=1.0, dtype=torch.float8_e5m2))[0, 0] == 1
 
 
-@on_every_backend
 @pytest.mark.parametrize("bad", [math.nan, -math.inf])
-def test_nan_and_inf_show_in_their_own_block(backend, bad):
-    ops, x = ops_of(backend), row(bad, width=64, fill=6.0)
+def test_nan_and_inf_show_in_their_own_block(ops, bad):
+    x = row(bad, width=64, fill=6.0)
     nvfp4 = ops.dequant(*ops.quant_nvfp4(x, 1.0), global_scale=1.0)
 
     for values, spoiled in (
@@ -144,11 +126,10 @@ def test_nan_and_inf_show_in_their_own_block(backend, bad):
         assert values[0, spoiled:].tolist() == [6] * (64 - spoiled)
 
 
-@on_every_backend
-def test_tile_padding_is_cleared(backend):
+def test_tile_padding_is_cleared(ops):
     out = torch.empty(1, 8, dtype=torch.uint8), torch.full((128, 4), 0x7F, dtype=torch.uint8).view(FP8)
 
-    scales = ops_of(backend).quant_nvfp4(row(6.0, width=16), 1.0, scale_layout="tiled", out=out)[1]
+    scales = ops.quant_nvfp4(row(6.0, width=16), 1.0, scale_layout="tiled", out=out)[1]
 
     assert as_bytes(scales.flatten()) == [0x38] + [0] * 511
 
@@ -174,18 +155,16 @@ def test_nibbles_pack_low_first():
     assert torch.equal(unpack_nibbles(pack_nibbles(codes)), codes)
 
 
-@on_every_backend
-def test_a_slice_quantizes_as_its_copy(backend):
-    ops, x = ops_of(backend), randn(2, 32)[:, :16]
+def test_a_slice_quantizes_as_its_copy(ops):
+    x = randn(2, 32)[:, :16]
 
     for sliced, copied in zip(ops.quant_nvfp4(x, 0.01), ops.quant_nvfp4(x.clone(), 0.01), strict=True):
         assert as_bytes(sliced) == as_bytes(copied)
 
 
-@on_every_backend
 @pytest.mark.parametrize(("global_scale", "block_scale"), [(2.0**-126, 2.0**-9), (2.0**-126, 448), (2.0**127, 2.0**-3)])
-def test_global_scales_at_the_ends_of_float32(backend, global_scale, block_scale):
-    ops, values = ops_of(backend), row(6, -4, 3, 2, 1.5, 1, 0.5, width=16)
+def test_global_scales_at_the_ends_of_float32(ops, global_scale, block_scale):
+    values = row(6, -4, 3, 2, 1.5, 1, 0.5, width=16)
     x = (values.double() * global_scale * block_scale).float()
 
     codes, scales = ops.quant_nvfp4(x, global_scale)
@@ -195,18 +174,16 @@ def test_global_scales_at_the_ends_of_float32(backend, global_scale, block_scale
     assert torch.equal(ops.fake_quant(x, format="nvfp4", scale=global_scale), x)
 
 
-@on_every_backend
-def test_power_of_two_scales_round_up(backend):
-    ops, x = ops_of(backend), torch.tensor([[448.0], [448.00003], [223.0], [0.0]])
+def test_power_of_two_scales_round_up(ops):
+    x = torch.tensor([[448.0], [448.00003], [223.0], [0.0]])
 
     assert ops.quant_fp8(x, power_of_two=True)[1].flatten().tolist() == [1, 2, 0.5, 2.0**-126]
     assert ops.quant_int8(x, power_of_two=True)[1].flatten().tolist() == [4, 4, 2, 2.0**-126]
 
 
-@on_every_backend
 @pytest.mark.parametrize("shape", [(0, 64), (3, 0), (0, 0)])
-def test_empty_inputs(backend, shape):
-    ops, x, (height, width) = ops_of(backend), torch.empty(shape), shape
+def test_empty_inputs(ops, shape):
+    x, (height, width) = torch.empty(shape), shape
 
     codes, scales, zero_points = ops.quant_int8_asymmetric(x)
     tensor_wide = ops.quant_int8_asymmetric(x, per_tensor=True)[1:]
@@ -221,9 +198,8 @@ def test_empty_inputs(backend, shape):
     assert {ops.fake_quant(x, format=format).shape for format in SCHEMES} == {shape}
 
 
-@on_every_backend
-def test_fake_quant_is_dequant_of_quant(backend):
-    ops, x = ops_of(backend), randn(5, 128).bfloat16()
+def test_fake_quant_is_dequant_of_quant(ops):
+    x = randn(5, 128).bfloat16()
     scale, blocks = nvfp4_global_scale(x), {"group_size": 64, "group_rows": 2}
     codes, scales, zero_points = ops.quant_int8_asymmetric(x)
 
@@ -237,11 +213,10 @@ def test_fake_quant_is_dequant_of_quant(backend):
         assert torch.equal(ops.fake_quant(x, **options), ops.dequant(*quantized, **more, dtype=x.dtype)), options
 
 
-@on_every_backend
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1), (1, 2)])
-def test_one_scale_or_one_row_of_them_serves_every_row(backend, shape):
+def test_one_scale_or_one_row_of_them_serves_every_row(ops, shape):
     codes = torch.arange(12, dtype=torch.int8).view(3, 4)
 
-    values = ops_of(backend).dequant(codes, torch.full(shape, 0.5), zero_points=torch.full(shape, 2, dtype=torch.int32))
+    values = ops.dequant(codes, torch.full(shape, 0.5), zero_points=torch.full(shape, 2, dtype=torch.int32))
 
     assert torch.equal(values, (codes - 2) / 2)

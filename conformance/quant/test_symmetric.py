@@ -5,25 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from kernproof import ops
-from kernproof._backends import find_backend
-from kernproof._backends.registry import built_in
 from kernproof._harness import Draw
 from kernproof.reference import quant
-
-
-@pytest.fixture(params=list(built_in()))
-def run(request):
-    """Calls an op on one of our backends, from and to CPU tensors."""
-    backend = find_backend(request.param)
-    if reason := backend.missing():
-        pytest.skip(reason)
-
-    def call(op, x, **options):
-        codes, scales = getattr(ops.using(backend.name), op)(x.to(backend.device), **options)
-        return codes.cpu().float(), scales.cpu()
-
-    return call
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -53,7 +36,7 @@ def test_reference_equals_a_loop_over_groups_in_numpy(op, qmax, options, rows, c
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"])
-def test_every_16_bit_input_gets_the_code_of_ml_dtypes(run, name, dtype):
+def test_every_16_bit_input_gets_the_code_of_ml_dtypes(ops, name, dtype):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(16, -1)
     largest = float(ml_dtypes.finfo(getattr(ml_dtypes, name)).max)
     expected = (
@@ -64,30 +47,30 @@ def test_every_16_bit_input_gets_the_code_of_ml_dtypes(run, name, dtype):
         .astype(getattr(ml_dtypes, name))
     )
 
-    codes, _ = run("quant_fp8", x, scale=1.0, dtype=getattr(torch, name))
+    codes, _ = ops.quant_fp8(x, scale=1.0, dtype=getattr(torch, name))
 
-    np.testing.assert_array_equal(codes.numpy(), expected.astype(np.float32))
+    np.testing.assert_array_equal(codes.float().numpy(), expected.astype(np.float32))
 
 
 @pytest.mark.parametrize("op", ["quant_int8", "quant_fp8"])
-def test_a_row_of_zeros_stays_zeros(run, op):
-    codes, scales = run(op, torch.zeros(1, 2))
+def test_a_row_of_zeros_stays_zeros(ops, op):
+    codes, scales = getattr(ops, op)(torch.zeros(1, 2))
 
-    assert (codes * scales).tolist() == [[0, 0]]
+    assert (codes.float() * scales).tolist() == [[0, 0]]
 
 
-def test_static_int8_ties_to_even_saturates_and_encodes_nan_as_zero(run):
+def test_static_int8_ties_to_even_saturates_and_encodes_nan_as_zero(ops):
     x = torch.tensor([[0.25, 0.75, -1.25, 1e30, -1e30, torch.nan, torch.inf]])
 
-    codes, scales = run("quant_int8", x, scale=0.5)
+    codes, scales = ops.quant_int8(x, scale=0.5)
 
     assert (codes.tolist(), scales.tolist()) == ([[0, 2, -2, 127, -128, 0, 127]], [[0.5]])
 
 
-def test_a_column_slice_is_quantized_as_its_copy(run):
+def test_a_column_slice_is_quantized_as_its_copy(ops):
     x = Draw(0).normal((2, 32))[:, :16]
 
-    assert all(map(torch.equal, run("quant_int8", x), run("quant_int8", x.clone())))
+    assert all(map(torch.equal, ops.quant_int8(x), ops.quant_int8(x.clone())))
 
 
 @pytest.mark.parametrize(
@@ -101,8 +84,8 @@ def test_a_column_slice_is_quantized_as_its_copy(run):
     ],
 )
 @pytest.mark.parametrize("scale", [None, 2.0])
-def test_empty_tensors(run, shape, options, scales_shape, scale):
-    codes, scales = run("quant_fp8", torch.empty(shape), scale=scale, **options)
+def test_empty_tensors(ops, shape, options, scales_shape, scale):
+    codes, scales = ops.quant_fp8(torch.empty(shape), scale=scale, **options)
 
     assert (codes.shape, scales.shape) == (shape, scales_shape)
     assert (scales == (scale or 2.0**-126)).all()

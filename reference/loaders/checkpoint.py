@@ -100,6 +100,10 @@ def _locate(source: str | os.PathLike[str]) -> Path:
         return path
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or path.parent.is_dir():
         raise CheckpointError(f"{str(source)!r} is neither a file, a folder nor a hub name like owner/model")
+    return from_hub(source)
+
+
+def from_hub(source: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:

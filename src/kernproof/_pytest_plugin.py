@@ -1,12 +1,18 @@
 """Options of the conformance suite. pytest loads this in every project, so it imports torch only when asked to."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from pathlib import Path
+from typing import Any
 
 import pytest
 
 from kernproof._errors import UsageError
 from kernproof._shard import Shard
+
+_MAX_WORKERS = 8
+_NEED_ONE_PROCESS = ("usepdb", "trace", "collectonly", "stepwise", "showfixtures")
+_NARROW = ("keyword", "markexpr", "lf", "kernproof_op", "kernproof_backend")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -29,6 +35,30 @@ def pytest_load_initial_conftests(args: list[str]) -> None:
 
 def _holds_the_suite(argument: str) -> bool:
     return any(os.path.exists(os.path.join(argument, folder, "test_kernels.py")) for folder in (".", "conformance"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
+    """The whole suite takes every core, if pytest-xdist is installed and no -n was given."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    is_undecided = getattr(config.option, "numprocesses", 0) is None and not config.option.tx
+    if cores > 1 and is_undecided and _is_whole_suite(config):
+        config.option.numprocesses = min(cores, _MAX_WORKERS)
+        if config.option.dist == "no":
+            config.option.dist = "worksteal"  # neighbours stay together, and share their cases and fixtures
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or idle threads would spin on each other's cores
+    return (yield)
+
+
+def _is_whole_suite(config: pytest.Config) -> bool:
+    if "PYTEST_XDIST_WORKER" in os.environ or config.getoption("capture") == "no":
+        return False
+    if any(config.getoption(name, None) for name in (*_NEED_ONE_PROCESS, *_NARROW)):
+        return False
+    return any(
+        each == "kernproof.conformance" or (Path(each, "specs").is_dir() and Path(each, "test_kernels.py").is_file())
+        for each in getattr(config, "args", ())
+    )
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

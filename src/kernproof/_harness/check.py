@@ -27,6 +27,8 @@ class Settings:
     known: Sequence[Known] = ()
     diagnose: bool = True
     progress: Callable[[int, int], None] = lambda done, total: None
+    first: Recipe | None = None
+    """A case to run ahead of its turn, if the profile has it."""
 
 
 def check(examiner: Examiner, op: str, settings: Settings) -> CheckRow:
@@ -45,7 +47,8 @@ def check(examiner: Examiner, op: str, settings: Settings) -> CheckRow:
     entries = [entry for entry in settings.known if entry.applies(op, name)]
     confirmed: list[Known] = []
     unexcused = [recipe for recipe in cases.recipes if not any(entry.covers(recipe) for entry in entries)]
-    for done, recipe in enumerate(dict.fromkeys([*opening, *cases.recipes])):
+    early = [recipe for recipe in cases.recipes if recipe == settings.first]
+    for done, recipe in enumerate(dict.fromkeys([*opening, *early, *cases.recipes])):
         settings.progress(done, len(cases.recipes) + 1)
         excuses = [entry for entry in entries if entry.covers(recipe)]
         if any(entry in confirmed for entry in excuses):

@@ -1,7 +1,7 @@
 """Real weights, read a slab at a time from safetensors files."""
 
-import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 
 from kernproof._errors import UsageError
+from kernproof.reference.loaders import checkpoint
 
 _DTYPES = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
-_INDEX = "model.safetensors.index.json"
+_WITHOUT_OWNER = re.compile(r"\w[\w.-]*(?<!\.safetensors)")  # such as gpt2
 
 
 class Offline(UsageError):
@@ -30,19 +31,16 @@ class Checkpoint:
     """The float matrices of a folder, a single file or a hub model. Further axes count as columns."""
 
     def __init__(self, source: str) -> None:
-        from safetensors import SafetensorError, safe_open
+        from safetensors import safe_open
 
         self.source = source
         self._matrices: dict[str, tuple[Path, list[int], str]] = {}
-        for path in _files(locate(source)):
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        shape, dtype = file.get_slice(name).get_shape(), file.get_slice(name).get_dtype()
-                        if dtype in _DTYPES and len(shape) >= 2 and math.prod(shape):
-                            self._matrices[name] = (path, shape, _DTYPES[dtype])
-            except (SafetensorError, OSError) as error:
-                raise UsageError(f"{path} is truncated, or no safetensors file: {error}") from None
+        for path in sorted(set(_files_by_tensor(source).values())):
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    shape, dtype = file.get_slice(name).get_shape(), file.get_slice(name).get_dtype()
+                    if dtype in _DTYPES and len(shape) >= 2 and math.prod(shape):
+                        self._matrices[name] = (path, shape, _DTYPES[dtype])
         if not self._matrices:
             raise UsageError(f"{source} holds no float32, float16 or bfloat16 matrix")
 
@@ -68,36 +66,13 @@ class Checkpoint:
         return part.flatten().repeat(-(-rows * columns // part.numel()))[: rows * columns].view(rows, columns)
 
 
-def locate(source: str, patterns: tuple[str, ...] = ("*.safetensors", _INDEX)) -> Path:
-    """A local path as it is; a hub model's files that match `patterns` are fetched into the hub's cache."""
-    path = Path(source).expanduser()
-    if source and path.exists():
-        return path
-    if source.count("/") > 1 or source.startswith((".", "/", "~")) or source.endswith(".safetensors") or not source:
-        raise UsageError(f"no such file or folder: {source!r}")
-
-    from huggingface_hub import errors, snapshot_download
-
+def _files_by_tensor(source: str) -> dict[str, Path]:
+    is_old_hub_name = _WITHOUT_OWNER.fullmatch(source) and not Path(source).exists()
     try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns)))
-    except errors.LocalEntryNotFoundError:
-        raise Offline(f"{source} is no folder, is not in the hub's cache, and the hub cannot be reached") from None
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UsageError(f"{source!r} is neither a folder nor a model on the hub ({reason})") from None
+        return checkpoint.Checkpoint(checkpoint.from_hub(source) if is_old_hub_name else source).files
+    except checkpoint.CheckpointError as error:
+        from huggingface_hub.errors import LocalEntryNotFoundError
 
-
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    if (path / _INDEX).exists():
-        try:
-            shards = set(json.loads((path / _INDEX).read_bytes())["weight_map"].values())
-            missing = sorted(shard for shard in shards if not (path / shard).is_file())
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OSError) as error:
-            raise UsageError(f"{path / _INDEX} is not an index of shards: {error!r}") from None
-        if missing:
-            raise UsageError(f"{path / _INDEX} lists {missing[0]}, which is missing")
-    if not (files := sorted(each for each in path.iterdir() if each.suffix.lower() == ".safetensors")):
-        raise UsageError(f"{path} holds no .safetensors file (pickled checkpoints are never opened)")
-    return files
+        if isinstance(error.__cause__, LocalEntryNotFoundError):
+            raise Offline(f"{source} is no folder, is not in the hub's cache, and the hub cannot be reached") from None
+        raise UsageError(str(error)) from None

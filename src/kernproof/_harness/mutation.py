@@ -43,9 +43,9 @@ def variant_subject(variant: Variant) -> Subject:
     return function_subject(variant.name, lambda: variant.function, {}, ("--mutant", variant.name))
 
 
-def check_variant(variant: Variant, profile: str, seed: int) -> CheckRow:
+def check_variant(variant: Variant, profile: str, seed: int, first: Recipe | None = None) -> CheckRow:
     with Examiner(variant_subject(variant), Limits()) as examiner:
-        return check(examiner, variant.op, Settings(profile, seed, diagnose=variant.is_right))
+        return check(examiner, variant.op, Settings(profile, seed, diagnose=variant.is_right, first=first))
 
 
 def measure(variant: Variant, profile: str, seeds: Sequence[int]) -> Outcome:
