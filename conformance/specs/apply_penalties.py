@@ -11,6 +11,8 @@ from kernproof.reference.logits.penalties import count_tokens
 
 
 class ApplyPenalties(LogitsSpec):
+    """Bounded: float32 arithmetic, and one rounding to the dtype. Tokens that were not seen keep their value."""
+
     name = "apply_penalties"
     fields: ClassVar = {
         **logits_fields("normal", "masked", "shifted", "zeros", "integers", "tiny", "huge", "nonfinite", "dead_rows"),

@@ -39,6 +39,8 @@ def _judge_copy(name: str, got: torch.Tensor, expected: torch.Tensor, is_cast: b
 
 
 class LoadShard(Spec):
+    """Exact, in all of `param`."""
+
     name = "load_shard"
     fields: ClassVar = {
         "N": Size(262272, usual=24, interpreted=300),
@@ -109,6 +111,8 @@ def _length(recipe: Recipe) -> int:
 
 
 class ScatterEmbeddings(Spec):
+    """Exact, in all of `inputs_embeds`."""
+
     name = "scatter_embeddings"
     fields: ClassVar = {
         "T": Size(131073, usual=24, interpreted=300),

@@ -17,6 +17,12 @@ from kernproof.reference.quant.tiles import SCALE_LAYOUTS
 
 
 class Dequant(Spec):
+    """Bounded: each float32 product may round once. The sign of a zero is free.
+
+    A candidate that does not name `format` is checked as int8. One for a single other format names it, and declares
+    `only={"format": ["nvfp4"]}`.
+    """
+
     name = "dequant"
     fields: ClassVar = {
         "M": Size(65537, interpreted=260, usual=12),

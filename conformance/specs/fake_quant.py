@@ -50,6 +50,11 @@ class Grid(NamedTuple):
 
 
 class FakeQuant(Spec):
+    """Valid: a group passes if it is right under some scale and zero point that the rules of scales and codes allow.
+
+    A candidate that does not name `format` is checked as int8.
+    """
+
     name = "fake_quant"
     fields: ClassVar = {
         **GROUP_FIELDS,

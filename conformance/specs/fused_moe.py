@@ -18,6 +18,10 @@ _MODEL = "H=2048,I=1024,E=8,K=2,dtype=bf16"
 
 
 class FusedMoe(Spec):
+    """Bounded, with the error carried through both products and the activation. Sums are in float32. By default the
+    values between the steps may be rounded to the dtype of `x`.
+    """
+
     name = "fused_moe"
     fields: ClassVar = {
         "T": Size(16385, usual=12, interpreted=130),

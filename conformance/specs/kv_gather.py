@@ -12,6 +12,10 @@ _MODEL = "B=16,L=2048,H=8,D=128,size=16,lengths=equal,dtype=bf16"
 
 
 class KvGather(Spec):
+    """Exact from a plain cache. From a quantized one it is bounded: two float32 products, then the rounding to the
+    result. Zeros past a sequence's end may have either sign.
+    """
+
     name = "kv_gather"
     fields: ClassVar = {
         "B": Size(1025, usual=4, interpreted=17),

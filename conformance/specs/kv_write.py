@@ -14,6 +14,8 @@ _FROM_QKV = "H=8,D=128,size=16,dtype=bf16,key.layout=spaced,value.layout=spaced"
 
 
 class KvWrite(Spec):
+    """Exact into a plain cache. Into a quantized one it follows the rules of scales and codes."""
+
     name = "kv_write"
     fields: ClassVar = {
         "T": Size(16385, usual=12, interpreted=65),

@@ -12,6 +12,8 @@ _FIELDS = logits_fields("normal", "masked", "zeros", "tiny", "bits", "nonfinite"
 
 
 class ApplyTokenBitmask(LogitsSpec):
+    """Exact."""
+
     name = "apply_token_bitmask"
     fields: ClassVar = {**_FIELDS, "mask": Choice("random", "words", "few_allowed", "few_banned", "rows")}
     fixed = ("B=8,V=128256,dtype=f32,mask=words,then=threads", "B=3,V=50257,dtype=bf16,mask=few_allowed")
@@ -39,6 +41,8 @@ class ApplyTokenBitmask(LogitsSpec):
 
 
 class BanBadWords(LogitsSpec):
+    """Exact."""
+
     name = "ban_bad_words"
     fields: ClassVar = {
         **_FIELDS,

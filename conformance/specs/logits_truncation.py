@@ -41,6 +41,16 @@ def _mass_error(sum_error: torch.Tensor) -> torch.Tensor:
 
 
 class TopKTopP(LogitsSpec):
+    """Top-k is exact. Top-p is valid: kept logits keep their bits, and no dropped logit exceeds a kept one. The kept
+    mass is at least p - e, and without its smallest token it is below p + e. Which of several tied tokens stay is
+    free.
+
+    With u = 2^-24, e is twice the error of a float32 sum of exponentials, plus 4u. In that error each token's addition
+    costs u or its own probability, whichever is less, so every order of summation passes. For a row of ten tokens e is
+    about 7e-6, and for a flat row of 128,256 it is 0.015. Cases put p just outside e of a boundary, and have rows that
+    are -inf but for a few tokens at tile edges.
+    """
+
     name = "top_k_top_p"
     fields: ClassVar = {
         **logits_fields(),
@@ -152,6 +162,8 @@ def _draw_p(recipe: Recipe, draw: Draw, logits: torch.Tensor, k: torch.Tensor) -
 
 
 class MinP(LogitsSpec):
+    """Valid: a token within rounding of the threshold may stay or go. The most probable always stays."""
+
     name = "min_p"
     fields: ClassVar = {**logits_fields(), "p": Choice("mixed", "usual", "boundary", "extreme", "0.05")}
     fixed = ("B=8,V=128256,dtype=f32,then=threads", "B=1,V=262208,dtype=bf16,values=sparse,p=boundary")

@@ -97,6 +97,13 @@ def _work(recipe: Recipe, inputs: int, outputs: int) -> int:
 
 
 class Lora(Spec):
+    """Bounded: a sum of n non-zero products is within (n + 2) * 2^-24 of the sum of their sizes, plus underflow. Small
+    whole numbers add up exactly in any order and get no allowance, so one lost term fails at any length.
+
+    Rows with id -1 and slots that no token uses may hold NaN, which must reach no result. NaN or inf among a result's
+    own factors must leave it NaN or inf.
+    """
+
     def settle(self, recipe: Recipe) -> Recipe:
         if recipe.values == "nonfinite":  # a kernel may skip zero padding, and with it 0 * NaN
             recipe = recipe.but(ranks="full")
@@ -164,6 +171,10 @@ class LoraShrink(Lora):
 
 
 class AddsToY(Lora):
+    """`y` counts among the sizes, and is then rounded to nearest even. The sum may be rounded to the dtype of `y`
+    before it is added, as PEFT and vLLM do.
+    """
+
     def from_weights(self, rows: int, columns: int, dtype: str) -> str:
         return f"T=8,L=1,R={min(columns, 64)},N={rows},dtype={dtype},values=weights"
 
@@ -173,6 +184,8 @@ class AddsToY(Lora):
 
 
 class LoraExpand(AddsToY):
+    """A candidate gets a `y` wider than N only with an `offset` above 0 or with `output_slices`."""
+
     name = "lora_expand"
     fields: ClassVar = {
         **_FIELDS,

@@ -18,6 +18,15 @@ _SCALES = {"default": None, "one": 1.0, "small": 0.03, "zero": 0.0, "negative": 
 
 
 class PagedAttention(Spec):
+    """Bounded. The bound allows float32 sums in any order, any online rescaling, an `exp` within 4 ulp, and the
+    rounding points of the conventions. It is loose for a long average, so most cases aim each query at one or two
+    keys: at the ends of what it sees, just outside, or at a tile's edge. One lost or leaked token then fails at any
+    length.
+
+    NaN in a token that some query sees may spread to that sequence's other queries of the same KV head, and no
+    further.
+    """
+
     name = "paged_attention"
     fields: ClassVar = {
         "B": Size(1025, usual=4, interpreted=9),

@@ -61,8 +61,6 @@ class _Product(Spec):
 
 
 class _Scaled(_Product):
-    """Both operands are 8-bit codes."""
-
     batched: ClassVar[tuple[str, ...]] = ("a", "scale_a")
     typical = tuple(f"M={M},N=256,K=512" for M in (1, 33))
     benchmarks: ClassVar = _benchmarks()
@@ -112,6 +110,8 @@ class _Scaled(_Product):
 
 
 class ScaledMmInt8(_Scaled):
+    """The integer sum is exact. Only its scaling and the bias round, in float32."""
+
     name = "scaled_mm_int8"
     fields: ClassVar = {
         **_SCALED_FIELDS,
@@ -155,6 +155,10 @@ class ScaledMmInt8(_Scaled):
 
 
 class ScaledMmFp8(_Scaled):
+    """Bounded: a float32 sum in any order, a float32 rounding for each scale, and one rounding to the result. Cases
+    also have rows with few non-zero terms, and sums that are exact in any order, which must be met exactly.
+    """
+
     name = "scaled_mm_fp8"
     fields: ClassVar = {
         **_SCALED_FIELDS,
@@ -211,6 +215,10 @@ class ScaledMmFp8(_Scaled):
 
 
 class MmW4A16(_Product):
+    """Bounded: a float32 sum in any order, a float32 rounding for each scale, and one rounding to the result. Cases
+    also have rows with few non-zero terms, and sums that are exact in any order, which must be met exactly.
+    """
+
     name = "mm_w4a16"
     fields: ClassVar = {
         **_FIELDS,

@@ -39,6 +39,8 @@ def possible_zero_points(low: torch.Tensor, scales: torch.Tensor, to: IntFormat,
 
 
 class QuantInt8Asymmetric(Symmetric):
+    """Here the scale may be off by 3 ulp, and the zero point is rounded by the rule for codes."""
+
     name = "quant_int8_asymmetric"
     fields: ClassVar = {**GROUP_FIELDS, "zero_point": ZERO_POINT}
     batched: ClassVar = ("x", "scale", "zero_point")

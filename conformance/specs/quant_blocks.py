@@ -51,6 +51,8 @@ def possible_nvfp4_scales(
 
 
 class Blocks(Spec):
+    """The rules of scales and codes, under the kernel's own block scales."""
+
     fixed: ClassVar[Sequence[str]] = (
         "M=1024,K=4096,dtype=bf16",
         "M=16,K=14336,dtype=f16,values=outliers,x.layout=spaced,then=threads",
@@ -139,6 +141,8 @@ def _without_padding(tiled: torch.Tensor, rows: int, columns: int) -> torch.Tens
 
 
 class QuantNvfp4(Blocks):
+    """A block's scale is itself a code, of amax / 6 over the global scale. A zero scale has zero codes."""
+
     name = "quant_nvfp4"
     fields: ClassVar = {**_FIELDS, "global_scale": GLOBAL_FITS}
 
@@ -163,6 +167,8 @@ class QuantNvfp4(Blocks):
 
 
 class QuantMx(Blocks):
+    """A block's scale is exact under its rule."""
+
     name = "quant_mx"
     fields: ClassVar = {
         **_FIELDS,

@@ -18,6 +18,8 @@ _FIELDS: dict[str, Field] = {**GROUP_FIELDS, "power_of_two": POWER_OF_TWO}
 
 
 class Symmetric(Spec):
+    """The rules of scales and codes."""
+
     fields = _FIELDS
     fixed = (
         "M=512,K=4096,dtype=bf16",

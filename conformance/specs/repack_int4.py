@@ -9,6 +9,8 @@ from kernproof.reference.quant import repack_int4
 
 
 class RepackInt4(Spec):
+    """Exact."""
+
     name = "repack_int4"
     fields: ClassVar = {
         "N": Size(262144, usual=80, interpreted=520),

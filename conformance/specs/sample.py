@@ -29,6 +29,14 @@ _MANY = "dtype=f32,rows=same,temperature=usual"
 
 
 class Sample(LogitsSpec):
+    """Valid, by distribution. Any generator passes if equal rows get equal tokens, no token is a dropped one,
+    temperature 0 takes a largest logit, and a row of only -inf gets -1.
+
+    Draws are counted in bins of token id and of probability, and held to Hoeffding's bound. A right kernel fails a
+    case by chance less than once in 10^9, so a full check less than once in a million. The largest cases have 16,384
+    draws and notice a share that is off by 0.03; interpreted, 2,000 and 0.09.
+    """
+
     name = "sample"
     fields: ClassVar = {
         **logits_fields(),

@@ -14,6 +14,10 @@ from kernproof.reference.logits.rows import FLOAT32_MAX
 
 
 class TokenLogprobs(LogitsSpec):
+    """Logprobs are bounded and the rank is exact. Top ids are distinct and descending; tokens whose float32 logprobs
+    can be equal may swap.
+    """
+
     name = "token_logprobs"
     fields: ClassVar = {
         **logits_fields(),

@@ -66,7 +66,7 @@ class Kernel:
 
 
 def expected_signature(op: Op) -> str:
-    options = [f"{name}={default}" for name, default in op.defaults.items()] + ["out=None"] * bool(op.results)
+    options = [f"{name}={default!r}" for name, default in op.defaults.items()] + ["out=None"] * bool(op.results)
     returns = f" -> {', '.join(op.results)}" if op.results else ""
     return f"{op.name}({', '.join([*op.required, *(['*', *options] if options else [])])}){returns}"
 

@@ -39,7 +39,7 @@ def _column(backend: str, ops: list[str]) -> list[tuple[str, str]]:
 def _describe(name: str) -> None:
     spec = spec_of(name)
     say(f"\n{expected_signature(spec.op)}", "bold")
-    for line in (getdoc(spec.op.formula) or "").splitlines():
+    for line in f"{getdoc(spec.op.formula)}\n\nContract: {spec.contract}".splitlines():
         say(f"  {line}")
     say("\nConventions (the first setting is the reference's):" if spec.op.conventions else "\nNo conventions.", "bold")
     for each in spec.op.conventions.values():

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
+from inspect import cleandoc
 from pkgutil import iter_modules
 from typing import Any, ClassVar, NamedTuple
 
@@ -50,7 +51,7 @@ class Case:
 
 
 class Spec:
-    """Subclass it in conformance/specs/. A subclass that sets `name` is that op's spec."""
+    """Subclass it in conformance/specs/. One that sets `name` is that op's spec, and its docstring the contract."""
 
     name: ClassVar[str]
     fields: ClassVar[Mapping[str, Field]]
@@ -103,6 +104,12 @@ class Spec:
     @cached_property
     def op(self) -> Op:
         return find_op(self.name)
+
+    @property
+    def contract(self) -> str:
+        """What `judge` asks, in words: the docstrings of the family and then of the op."""
+        family = type(self).__mro__[: type(self).__mro__.index(Spec)]
+        return "\n\n".join(cleandoc(each.__doc__) for each in reversed(family) if each.__doc__)
 
     @property
     def restored(self) -> tuple[str, ...]:

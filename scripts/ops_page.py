@@ -1,0 +1,65 @@
+"""Prints docs/ops.md from the ops' formulas, schemas and specs."""
+
+import math
+import re
+from collections.abc import Iterator
+from inspect import getdoc
+
+from kernproof._backends.kernel import expected_signature
+from kernproof._harness.spec import Spec, spec_of
+from kernproof._schema import Convention, all_ops
+from kernproof._schema.conventions import Setting
+
+INTRODUCTION = """\
+# The ops
+
+<!-- Written by `make docs`. To change it, edit the docstring of an op's formula or spec. -->
+
+Each op is in `kernproof.ops`, and its plain torch form in `kernproof.reference.ops`. Unless an op says otherwise,
+floats are float32, float16 or bfloat16, indices are int32 or int64, and tensors have any strides.
+
+The text under a signature says what the reference does. The contract says what a kernel must do, in the terms of
+[what "right" means](contracts.md). The first setting of a convention is the default.
+"""
+
+
+def page() -> str:
+    index = ",\n".join(f"[`{name}`](#{name})" for name in all_ops())
+    return "\n\n".join([INTRODUCTION.strip(), index, *(part for name in all_ops() for part in section(spec_of(name)))])
+
+
+def section(spec: Spec) -> Iterator[str]:
+    yield f"## {spec.name}"
+    yield f"```\n{expected_signature(spec.op)}\n```"
+    yield escaped(getdoc(spec.op.formula) or "")
+    contract = re.sub(r"scales\sand\scodes", r"[\g<0>](contracts.md#scales-and-codes)", escaped(spec.contract))
+    yield f"**Contract.** {contract}"
+    if spec.op.conventions:
+        rows = (
+            f"| `{each.name}` | {settings(each)} | {escaped(each.meaning)} |" for each in spec.op.conventions.values()
+        )
+        yield "\n".join(["| Convention | Settings | Meaning |", "|---|---|---|", *rows])
+    yield f"Our kernels also promise: {', '.join(f'`{name}`' for name in spec.op.properties)}."
+
+
+def settings(convention: Convention) -> str:
+    named = ", ".join(map(spelled, convention.settings))
+    return f"{named}, or any from {' to '.join(map(spelled, convention.span))}" if convention.span else named
+
+
+def spelled(setting: Setting) -> str:
+    if isinstance(setting, str):
+        return f"`{setting}`"
+    fraction, exponent = math.frexp(setting)
+    return f"2^{exponent - 1}" if fraction == 0.5 and not 0 <= exponent <= 10 else f"{setting:.10g}"
+
+
+def escaped(text: str) -> str:
+    """Outside code, Markdown would take a pair of stars for emphasis, unless they stand between spaces."""
+    parts = text.split("`")
+    parts[::2] = [part.replace("*", r"\*").replace(r" \* ", " * ") for part in parts[::2]]
+    return "`".join(parts)
+
+
+if __name__ == "__main__":
+    print(page())
