@@ -4,6 +4,7 @@
 #pragma once
 
 #include "attention_task.h"
+#include "gemm/tile.h"
 
 namespace kernproof::decode {
 
@@ -41,52 +42,94 @@ template <class T>
 struct Tile {
   const T* rows[kTile];
   const char* ahead[kTile];
-  int64_t ahead_bytes;
+  uint64_t ahead_bits;  // of an element
 };
+
+// The loops below take a cache of bfloat16 as this type to multiply it in pairs.
+struct Paired : BFloat16 {};
+
+KERNPROOF_INLINE F32 load_cells(const Paired* from) { return read_unaligned<F32>(from); }
+template <class T>
+KERNPROOF_INLINE F32 load_cells(const T* from) {
+  return load(from);
+}
+
+#if defined(KERNPROOF_BFLOAT16_DOT)
+template <class T>
+using Arithmetic = std::conditional_t<std::is_same_v<T, Paired>, gemm::BFloat16Pairs, gemm::Floats>;
+#else
+template <class T>
+using Arithmetic = gemm::Floats;
+#endif
+
+KERNPROOF_INLINE void fetch_for_later(const char* from, int64_t bytes) {
+  for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+}
 
 // scores[token * kRows + row], for whole vectors of them.
 template <int kRows, class T>
 KERNPROOF_INLINE void score(const float* queries, const Tile<T>& keys, int count, int64_t width, F32* scores) {
-  constexpr int kKeys = kLanes / kRows;
+  constexpr int kKeys = kLanes / kRows, kPerCell = Arithmetic<T>::kPerCell;
   for (int first = 0; first < count; first += kKeys) {
-    for (int key = 0; key < kKeys; ++key) prefetch_bytes(keys.ahead[first + key], keys.ahead_bytes);
-    F32 sums[kLanes] = {};
-    for (int64_t i = 0; i < width; i += kLanes) {
-#pragma GCC unroll 16
-      for (int key = 0; key < kKeys; ++key) {
-        const F32 k = load(keys.rows[first + key] + i);
-#pragma GCC unroll 4
-        for (int row = 0; row < kRows; ++row) {
-          sums[key * kRows + row] = multiply_add(load(queries + row * width + i), k, sums[key * kRows + row]);
-        }
-      }
+    F32 sums[kLanes];
+    gemm::unrolled<kLanes>([&](auto i) KERNPROOF_INLINE_LAMBDA { sums[i] = F32{}; });
+    for (int64_t i = 0; i < width / kPerCell; i += kLanes) {
+      F32 factors[kRows];
+      gemm::unrolled<kRows>([&](auto row) KERNPROOF_INLINE_LAMBDA { factors[row] = load(queries + row * width + i); });
+      gemm::unrolled<kKeys>([&](auto key) KERNPROOF_INLINE_LAMBDA {
+        fetch_for_later(keys.ahead[first + key] + i * kPerCell * keys.ahead_bits / 8, 1);
+        const F32 k = load_cells(keys.rows[first + key] + i * kPerCell);
+        gemm::unrolled<kRows>([&](auto row) KERNPROOF_INLINE_LAMBDA {
+          sums[key * kRows + row] = Arithmetic<T>::accumulate(sums[key * kRows + row], factors[row], k);
+        });
+      });
     }
     *scores++ = sum_each<kLanes>(sums);
   }
 }
 
-// sums = sums * rescale + weights . values, for kVectors vectors from column `start`.
+// Where a sum of paired values is kept: interleaving two tokens is cheapest within each 128 bits.
+constexpr int paired_place(int column) { return column / 32 * 32 + column / 4 % 2 * 16 + column % 32 / 8 * 4 + column % 4; }
+
+template <int Start>
+KERNPROOF_INLINE F32 interleaved(U16 a, U16 b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) KERNPROOF_INLINE_LAMBDA {
+    return F32(__builtin_shufflevector(a, b, (I % 2 * 2 * kLanes + I / 8 * 8 + I % 8 / 2 + Start)...));
+  }(std::make_integer_sequence<int, 2 * kLanes>());
+}
+
+// sums = sums * rescale + weights . values, for kVectors vectors from column `start`. A pair of weights is of two tokens
+// that are a vector of scores apart.
 template <int kRows, int kVectors, class T>
 KERNPROOF_INLINE void accumulate(const float* weights, const Tile<T>& values, int count, int64_t start, int64_t width,
                                  F32 rescale, float* sums) {
-  F32 held[kRows][kVectors];
-  for (int row = 0; row < kRows; ++row) {
-    for (int i = 0; i < kVectors; ++i) held[row][i] = load(sums + row * width + start + i * kLanes) * rescale[row];
-  }
-  const int64_t offset = start * values.ahead_bytes / width;
-  for (int token = 0; token < count; ++token) {
-    prefetch_bytes(values.ahead[token] + offset, kVectors * kLanes * sizeof(T));
-#pragma GCC unroll 4
-    for (int i = 0; i < kVectors; ++i) {
-      const F32 v = load(values.rows[token] + start + i * kLanes);
-#pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row)
-        held[row][i] = multiply_add(splat(weights[token * kRows + row]), v, held[row][i]);
+  constexpr int kKeys = kLanes / kRows, kPerCell = Arithmetic<T>::kPerCell;
+  F32 held[kRows * kVectors];
+  auto sum_at = [&](int i) { return sums + i / kVectors * width + start + i % kVectors * kLanes; };
+  gemm::unrolled<kRows * kVectors>(
+      [&](auto i) KERNPROOF_INLINE_LAMBDA { held[i] = load(sum_at(i)) * rescale[i / kVectors]; });
+  const int64_t offset = start * values.ahead_bits / 8;
+  for (int cell = 0; cell < count / kPerCell; ++cell) {
+    const int token = kPerCell == 1 ? cell : cell + (cell & -kKeys);
+    F32 v[kVectors];
+    for (int i = 0; i < kPerCell; ++i) {
+      fetch_for_later(values.ahead[token + i * kKeys] + offset, kVectors * kLanes * sizeof(T));
     }
+    gemm::unrolled<kVectors / kPerCell>([&](auto i) KERNPROOF_INLINE_LAMBDA {
+      const int64_t column = start + i * kPerCell * kLanes;
+      if constexpr (kPerCell == 1) {
+        v[i] = load(values.rows[token] + column);
+      } else {
+        const U16 a = read_unaligned<U16>(values.rows[token] + column);
+        const U16 b = read_unaligned<U16>(values.rows[token + kKeys] + column);
+        v[2 * i] = interleaved<0>(a, b), v[2 * i + 1] = interleaved<4>(a, b);
+      }
+    });
+    gemm::unrolled<kRows * kVectors>([&](auto i) KERNPROOF_INLINE_LAMBDA {
+      held[i] = Arithmetic<T>::accumulate(held[i], splat(weights[cell * kRows + i / kVectors]), v[i % kVectors]);
+    });
   }
-  for (int row = 0; row < kRows; ++row) {
-    for (int i = 0; i < kVectors; ++i) store(sums + row * width + start + i * kLanes, held[row][i]);
-  }
+  gemm::unrolled<kRows * kVectors>([&](auto i) KERNPROOF_INLINE_LAMBDA { store(sum_at(i), held[i]); });
 }
 
 // The online softmax of kRows rows. Lane i belongs to row i % kRows.
@@ -100,12 +143,13 @@ __attribute__((noinline)) void attend_tile(const float* queries, const Tile<T>& 
                                            int64_t width, float scale, I32 first, I32 end, Softmax& softmax,
                                            float* sums) {
   constexpr int kKeys = kLanes / kRows;
+  constexpr bool kPaired = std::is_same_v<T, Paired>;
+  if (kPaired) count = round_up(count, 2 * kKeys);  // with the last token again, hidden
   F32 scores[kTile / kKeys];
   score<kRows>(queries, keys, count, width, scores);
 
   const int vectors = ceil_div(count, kKeys);
-  I32 token = {};
-  for (int lane = 0; lane < kLanes; ++lane) token[lane] = lane / kRows;
+  I32 token = kLaneNumbers / kRows;
   F32 top = softmax.top;
   for (int i = 0; i < vectors; ++i, token += kKeys) {
     scores[i] = (token >= first) & (token < end) ? scores[i] * scale : splat(kHidden);
@@ -116,10 +160,11 @@ __attribute__((noinline)) void attend_tile(const float* queries, const Tile<T>& 
   F32 total = {};
   for (int i = 0; i < vectors; ++i) total += scores[i] = exp_without_overflow(scores[i] - top);
   softmax = {top, multiply_add(softmax.total, rescale, total)};
+  for (int i = 0; kPaired && i < vectors; i += 2) scores[i / 2] = pair_weights(scores[i], scores[i + 1]);
 
   const float* weights = reinterpret_cast<const float*>(scores);
   int64_t start = 0;
-  if constexpr (kRows < 4 || kLanes == 16) {
+  if constexpr (kRows < 4 || kRegisters == 32) {
     for (; start + 4 * kLanes <= width; start += 4 * kLanes) {
       accumulate<kRows, 4>(weights, values, count, start, width, rescale, sums);
     }
@@ -137,7 +182,7 @@ class Reader {
   Reader(const Pages& pages, Route route, int64_t width)
       : pages_(pages), route_(route), width_(width), staged_(route == Route::kInPlace ? 0 : kTile * width) {
     if (route == Route::kDequantized) scratch_ = pages.scratch();
-    tile_.ahead_bytes = pages.is_dense() ? pages.bytes : 0;
+    tile_.ahead_bits = pages.is_dense() ? 8 * pages.bytes / pages.width : 0;
   }
 
   // What the numbers in a tile are still to be multiplied by.
@@ -191,16 +236,28 @@ class Reader {
   Tile<T> tile_;
 };
 
+// Gives the heads that it has left to float32.
 template <class T>
-void attend(const Attention& call, const Task& task, Route route) {
+std::vector<int64_t> attend_as(const Attention& call, const Task& task, Route route) {
+  constexpr bool kPaired = std::is_same_v<T, Paired>;
+  std::vector<int64_t> left;
   const int bundle = task.rows == 1 ? 1 : 4;  // rows that share each load of a key or value
   const auto attend_bundle = bundle == 1 ? attend_tile<1, T> : attend_tile<4, T>;
-  const int64_t width = round_up(call.keys.width, 2 * kLanes), rows = round_up(task.rows, bundle);
+  const int64_t width = round_up(call.keys.width, 2 * kLanes), rows = round_up(task.rows, bundle), bundles = rows / bundle;
   Floats queries(task.heads * rows * width), sums(task.heads * rows * width);
-  std::vector<Softmax> softmaxes(task.heads * rows / bundle);
+  std::vector<Softmax> softmaxes(task.heads * bundles);
   for (int64_t head = 0; head < task.heads; ++head) {
     for (int64_t row = 0; row < task.rows; ++row) {
       call.read_query(task, task.first_head + head, row, queries.at((head * rows + row) * width));
+    }
+    if (!kPaired) continue;
+    // A NaN in the sums stays, and so marks the head.
+    if (!are_moderate(queries.at(head * rows * width), rows * width)) *sums.at(head * rows * width) = NAN;
+    for (int64_t row = head * rows; row < (head + 1) * rows; ++row) {
+      for (int64_t i = 0; i < width / 2; i += kLanes) {
+        const auto [even, odd] = load_pairs(queries.at(row * width + 2 * i));
+        store(queries.at(row * width + i), pair_up(even, odd));
+      }
     }
   }
   Range seen[2 * kLanes];
@@ -214,17 +271,19 @@ void attend(const Attention& call, const Task& task, Route route) {
     call.locate(task, start, located, slots);
     std::fill(slots + located, slots + 2 * kTile, slots[located - 1]);
     keys.advance(slots), values.advance(slots);
-    I32 first[kLanes / 2] = {}, end[kLanes / 2] = {};
-    for (int64_t row = 0; row < rows; row += bundle) {
-      for (int lane = 0; lane < kLanes; ++lane) {
-        first[row / bundle][lane] = within_tile(seen[row + (lane & (bundle - 1))].first, start);
-        end[row / bundle][lane] = within_tile(seen[row + (lane & (bundle - 1))].end, start);
+    I32 first[kLanes / 2], end[kLanes / 2];
+    for (int64_t i = 0; i < bundles; ++i) {
+      first[i] = end[i] = I32{};
+      for (int row = 0; row < bundle; ++row) {
+        const I32 is_row = (kLaneNumbers & (bundle - 1)) == row;
+        first[i] |= is_row & within_tile(seen[i * bundle + row].first, start);
+        end[i] |= is_row & within_tile(seen[i * bundle + row].end, start);
       }
     }
     for (int64_t head = 0, at = 0; head < task.heads; ++head) {
       const Tile<T>&key_tile = keys.read(task, head, count), &value_tile = values.read(task, head, count);
       const float scale = call.scale * keys.factor(task.first_head + head);
-      for (int64_t i = 0; i < rows / bundle; ++i, ++at) {
+      for (int64_t i = 0; i < bundles; ++i, ++at) {
         attend_bundle(queries.at(at * bundle * width), key_tile, value_tile, count, width, scale, first[i], end[i],
                       softmaxes[at], sums.at(at * bundle * width));
       }
@@ -232,14 +291,41 @@ void attend(const Attention& call, const Task& task, Route route) {
   }
 
   for (int64_t head = 0; head < task.heads; ++head) {
+    if (kPaired && !are_finite(sums.at(head * rows * width), rows * width)) {
+      left.push_back(task.first_head + head);
+      continue;
+    }
     for (int64_t row = 0; row < task.rows; ++row) {
+      float* const sum = sums.at((head * rows + row) * width);
+      for (int64_t i = 0; kPaired && i < width; i += 2 * kLanes) {
+        const F32 a = load(sum + i), b = load(sum + i + kLanes);
+        [&]<int... I>(std::integer_sequence<int, I...>) KERNPROOF_INLINE_LAMBDA {
+          store(sum + i, __builtin_shufflevector(a, b, paired_place(I) % (2 * kLanes)...));
+          store(sum + i + kLanes, __builtin_shufflevector(a, b, paired_place(kLanes + I) % (2 * kLanes)...));
+        }(std::make_integer_sequence<int, kLanes>());
+      }
       float total = 0;
       for (int lane = row % bundle; lane < kLanes; lane += bundle)
         total += softmaxes[(head * rows + row) / bundle].total[lane];
-      call.write_output(task, task.first_head + head, row, sums.at((head * rows + row) * width), total,
-                        values.factor(task.first_head + head));
+      call.write_output(task, task.first_head + head, row, sum, total,
+                        kPaired ? 1 / kPairedBoost : values.factor(task.first_head + head));
     }
   }
+  return left;
+}
+
+template <class T>
+void attend(const Attention& call, const Task& task, Route route) {
+#if defined(KERNPROOF_BFLOAT16_DOT)
+  if (std::is_same_v<T, BFloat16> && call.can_pair()) {
+    for (Task one = task; const int64_t head : attend_as<Paired>(call, task, route)) {
+      one.first_head = head, one.heads = 1;
+      attend_as<T>(call, one, route);
+    }
+    return;
+  }
+#endif
+  attend_as<T>(call, task, route);
 }
 
 // For fewer than 2 * kLanes rows.

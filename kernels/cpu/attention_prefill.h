@@ -16,6 +16,7 @@ struct Panel {
 };
 
 // sums[j] += scalars[j * across + i * along] * panels[i], over i.
+template <class Arithmetic>
 KERNPROOF_INLINE void multiply(const float* scalars, int64_t across, int64_t along, const Panel* panels, int64_t count,
                                Panel (&sums)[kStep]) {
 #pragma GCC unroll 2
@@ -24,8 +25,8 @@ KERNPROOF_INLINE void multiply(const float* scalars, int64_t across, int64_t alo
 #pragma GCC unroll 8
     for (int j = 0; j < kStep; ++j) {
       const F32 scalar = splat(scalars[j * across]);
-      sums[j].half[0] = multiply_add(scalar, low, sums[j].half[0]);
-      sums[j].half[1] = multiply_add(scalar, high, sums[j].half[1]);
+      sums[j].half[0] = Arithmetic::accumulate(sums[j].half[0], scalar, low);
+      sums[j].half[1] = Arithmetic::accumulate(sums[j].half[1], scalar, high);
     }
   }
 }
@@ -36,6 +37,7 @@ struct Rows {
   Range seen[kPanel];
 
   // Turns the scores of `count` tokens from `start` into weights, and gives the factor for the sums so far.
+  // Zeros follow them, up to a multiple of four.
   KERNPROOF_INLINE Panel weigh(Panel* scores, int64_t start, int count) {
     Panel rescale;
     for (int h = 0; h < 2; ++h) {
@@ -50,7 +52,14 @@ struct Rows {
       }
       F32 highest = top.half[h], sum = {};
       for (int i = 0; i < count; ++i) highest = max(scores[i].half[h], highest);
-      for (int i = 0; i < count; ++i) sum += scores[i].half[h] = exp_without_overflow(scores[i].half[h] - highest);
+      for (int i = count; i % 4; ++i) scores[i].half[h] = splat(kHidden);
+      for (int i = 0; i < count; i += 4) {
+        F32 four[4];
+        for (int j = 0; j < 4; ++j) four[j] = scores[i + j].half[h] - highest;
+        exp_without_overflow(four);
+        for (int j = 0; j < 4; ++j) scores[i + j].half[h] = four[j];
+        sum += (four[0] + four[1]) + (four[2] + four[3]);
+      }
       rescale.half[h] = exp_without_overflow(top.half[h] - highest);
       total.half[h] = multiply_add(total.half[h], rescale.half[h], sum);
       top.half[h] = highest;
@@ -60,31 +69,46 @@ struct Rows {
 };
 
 // `count` tokens from `start`, whose rows are `padded` apart, for one panel.
-__attribute__((noinline)) inline void attend_tile(const Panel* queries, const float* keys, const float* values,
+template <class Arithmetic>
+__attribute__((noinline)) void attend_tile(const Panel* queries, const float* keys, const float* values,
                                                   int64_t start, int count, int64_t width, int64_t padded, float scale,
                                                   Rows& rows, Panel* sums) {
+  constexpr int kPerCell = Arithmetic::kPerCell;
   Panel scores[kTile];
   for (int first = 0; first < count; first += kStep) {
     Panel held[kStep] = {};
-    multiply(keys + first * padded, padded, 1, queries, width, held);
+    multiply<Arithmetic>(keys + first * padded, padded, 1, queries, width / kPerCell, held);
     for (int j = 0; j < kStep; ++j) scores[first + j] = {held[j].half[0] * scale, held[j].half[1] * scale};
   }
   const Panel rescale = rows.weigh(scores, start, count);
+  for (int i = 0; kPerCell == 2 && i < count; i += 2) {
+    for (int h = 0; h < 2; ++h) {
+      scores[i / 2].half[h] = pair_weights(scores[i].half[h], scores[i + 1].half[h]);
+    }
+  }
   for (int64_t first = 0; first < width; first += kStep) {
     Panel held[kStep];
     for (int j = 0; j < kStep; ++j) {
       for (int h = 0; h < 2; ++h) held[j].half[h] = sums[first + j].half[h] * rescale.half[h];
     }
-    multiply(values + first, 1, padded, scores, count, held);
+    multiply<Arithmetic>(values + first, 1, kPerCell * padded, scores, ceil_div(count, kPerCell), held);
     for (int j = 0; j < kStep; ++j) {
       for (int h = 0; h < 2; ++h) sums[first + j].half[h] = held[j].half[h];
     }
   }
 }
 
-// For one head.
-inline void attend(const Attention& call, const Task& task) {
-  const int64_t width = call.keys.width, padded = round_up(width + 1, kStep), panels = ceil_div(task.rows, kPanel);
+// low[i] = the pair of low[i] and high[i].
+inline void pair_runs(float* low, const float* high, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) store(low + i, pair_up(load(low + i), load(high + i)));
+}
+
+// For one head. In pairs, a cell holds the columns i and i + D/2 of a query or a key, or two tokens' values, and it may
+// give up, having written nothing.
+template <class Arithmetic>
+bool attend_by(const Attention& call, const Task& task) {
+  constexpr bool kPaired = Arithmetic::kPerCell == 2;
+  const int64_t width = call.keys.width, padded = round_up(width + 1, kLanes == 16 ? 16 : kStep), panels = ceil_div(task.rows, kPanel);
   const Range all = call.seen(task);
   const int64_t held_tokens = std::min<int64_t>(kTile, all.end - all.first) + kStep;
   std::vector<Panel> queries(panels * padded), sums(panels * padded);
@@ -97,7 +121,9 @@ inline void attend(const Attention& call, const Task& task) {
   for (int64_t row = 0; row < panels * kPanel; ++row) rows[row / kPanel].seen[row % kPanel] = call.seen(task, row);
   for (int64_t row = 0; row < task.rows; ++row) {
     call.read_query(task, task.first_head, row, one_row.at());
-    for (int64_t i = 0; i < width; ++i) lane(queries, row, i) = *one_row.at(i);
+    if (kPaired && !are_moderate(one_row.at(), width)) return false;
+    if (kPaired) pair_runs(one_row.at(), one_row.at(width / 2), width / 2);
+    for (int64_t i = 0; i < width / Arithmetic::kPerCell; ++i) lane(queries, row, i) = *one_row.at(i);
   }
 
   for (int64_t start = all.first; start < all.end; start += kTile) {
@@ -105,24 +131,41 @@ inline void attend(const Attention& call, const Task& task) {
     Slot slots[kTile];
     call.locate(task, start, count, slots);
     for (int i = 0; i < count; ++i) {
+      if (const int next = i + 8; next < count && call.keys.is_dense()) {
+        const Slot slot = {slots[next].block, slots[next].place, task.first_head};
+        prefetch_bytes(call.keys.data.at(slot), call.keys.bytes), prefetch_bytes(call.values.data.at(slot), call.keys.bytes);
+      }
       slots[i].head = task.first_head;
       read_head(call.keys, slots[i], keys.at(i * padded), scratch.data());
       read_head(call.values, slots[i], values.at(i * padded), scratch.data());
+      if (kPaired) pair_runs(keys.at(i * padded), keys.at(i * padded + width / 2), width / 2);
+    }
+    for (int i = 0; kPaired && i < count; i += 2) {
+      pair_runs(values.at(i * padded), values.at(std::min(i + 1, count - 1) * padded), width);
     }
     for (int64_t panel = 0; panel < panels; ++panel) {
-      const int first = within_tile(rows[panel].seen[0].first, start);
+      const int first = within_tile(rows[panel].seen[0].first, start) & -Arithmetic::kPerCell;
       const int end = std::min(within_tile(rows[panel].seen[kPanel - 1].end, start), count);
       if (first >= end) continue;
-      attend_tile(&queries[panel * padded], keys.at(first * padded), values.at(first * padded), start + first,
+      attend_tile<Arithmetic>(&queries[panel * padded], keys.at(first * padded), values.at(first * padded), start + first,
                   end - first, width, padded, call.scale, rows[panel], &sums[panel * padded]);
     }
   }
 
+  if (kPaired && !are_finite(&lane(sums, 0, 0), panels * padded * kPanel)) return false;
   for (int64_t row = 0; row < task.rows; ++row) {
     for (int64_t i = 0; i < width; ++i) *one_row.at(i) = lane(sums, row, i);
     const float total = rows[row / kPanel].total.half[row % kPanel / kLanes][row % kLanes];
-    call.write_output(task, task.first_head, row, one_row.at(), total, 1.0f);
+    call.write_output(task, task.first_head, row, one_row.at(), total, kPaired ? 1 / kPairedBoost : 1.0f);
   }
+  return true;
+}
+
+inline void attend(const Attention& call, const Task& task) {
+#if defined(KERNPROOF_BFLOAT16_DOT)
+  if (call.can_pair() && attend_by<gemm::BFloat16Pairs>(call, task)) return;
+#endif
+  attend_by<gemm::Floats>(call, task);
 }
 
 }  // namespace kernproof::prefill

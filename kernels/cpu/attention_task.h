@@ -1,9 +1,13 @@
 // What the two paths of paged_attention share.
 #pragma once
 
+#include <cmath>
 #include <limits>
 
+#include "bfloat16_dot.h"
+#include "gemm/arithmetic.h"
 #include "kv_pages.h"
+#include "pairs.h"
 #include "vec/exp.h"
 
 namespace kernproof {
@@ -13,6 +17,31 @@ constexpr float kHidden = -std::numeric_limits<float>::infinity();
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
 constexpr int64_t round_up(int64_t count, int64_t to) { return ceil_div(count, to) * to; }
+
+// With the bfloat16 dot product, weights are this much too large, so that no product which matters is flushed. A head
+// whose sums then overflow, or whose queries are not moderate, is done again in float32.
+constexpr float kPairedBoost = 0x1p32f;
+
+// Ties round up. A NaN here came from arithmetic or from a bfloat16, so its low bits carry nothing into its exponent.
+KERNPROOF_INLINE F32 pair_weights(F32 low, F32 high) {
+  return pair_up(F32(U32(low * kPairedBoost) + 0x8000), F32(U32(high * kPairedBoost) + 0x8000));
+}
+
+// Whether these are zero or so near to 1 that neither they nor a subnormal key's share of a score is lost.
+inline bool are_moderate(const float* queries, int64_t count) {
+  I32 extreme = {};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const F32 size = abs(load(queries + i));
+    extreme |= ~((size == 0.0f) | ((size >= 0x1p-126f) & (size <= 0x1p56f)));
+  }
+  return !lane_bits(extreme);
+}
+
+inline bool are_finite(const float* sums, int64_t count) {
+  I32 beyond = {};
+  for (int64_t i = 0; i < count; i += kLanes) beyond |= I32(abs(load(sums + i))) >= 0x7F800000;
+  return !lane_bits(beyond);
+}
 
 // One thread's share at a time: some rows of one sequence, for some KV heads. Row r of a KV head is query r / group,
 // and the (r % group)-th query head of those that share it.
@@ -56,6 +85,13 @@ struct Attention {
   }
 
   Range seen(const Task& task) const { return {seen(task, 0).first, seen(task, task.rows).end}; }
+
+#if defined(KERNPROOF_BFLOAT16_DOT)
+  bool can_pair() const {
+    return has_bfloat16_dot() && query.dtype == DType::kBFloat16 && keys.stored == Stored::kBFloat16 &&
+           keys.width % (2 * kLanes) == 0 && std::abs(scale) <= 0x1p20f;
+  }
+#endif
 
   // The slots of `count` tokens, at head 0.
   void locate(const Task& task, int64_t token, int64_t count, Slot* slots) const {

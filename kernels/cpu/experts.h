@@ -1,6 +1,9 @@
 // One expert's matrix, plain or quantized, as the weights of a gemm `Product`.
 #pragma once
 
+#include <atomic>
+
+#include "bfloat16_dot.h"
 #include "gemm/grouped.h"
 #include "gemm/int4.h"
 #include "gemm/rows.h"
@@ -22,6 +25,7 @@ struct Expert {
 template <class T>
 struct PlainWeights {
   using Arithmetic = Floats;
+  using Stored = T;
   static constexpr int kChunk = 32;
 
   explicit PlainWeights(const Expert& expert) : matrix(expert.matrix) {}
@@ -30,6 +34,7 @@ struct PlainWeights {
   int64_t width = matrix.size(1), columns = matrix.size(0), depth = round_up(width, kChunk);
 
   static void reorder(float*) {}
+  static KERNPROOF_INLINE F32 cells_of(const T* from) { return load(from); }
 
   void read_weights(int64_t n, int64_t start, int64_t count, float* to) const {
     const T* const from = matrix.at<T>(n, start);
@@ -46,6 +51,38 @@ struct PlainWeights {
     prefetch_bytes(matrix.at<T>(n, start), count * sizeof(T));
   }
 };
+
+#if defined(KERNPROOF_BFLOAT16_DOT)
+// Contiguous rows of whole vectors of bfloat16.
+struct PairedWeights {
+  using Arithmetic = BFloat16Pairs;
+  static constexpr int kChunk = kLanes;
+
+  Tensor matrix;
+  std::atomic<bool>& met_subnormal;
+  int64_t columns = matrix.size(0), depth = matrix.size(1) / 2;
+
+  // to[k] = cells(k), a vector at a time.
+  template <class Cells>
+  KERNPROOF_INLINE void fill(float* to, int64_t count, Cells cells) const {
+    LeastBFloat16 least;
+    for (int64_t k = 0; k < count; k += kLanes) {
+      const F32 pairs = cells(k);
+      least.include(pairs), store(to + k, pairs);
+    }
+    if (least.is_below(0x1p-126f)) met_subnormal = true;
+  }
+
+  void read_weights(int64_t n, int64_t start, int64_t count, float* to) const {
+    const BFloat16* const from = matrix.at<BFloat16>(n, 2 * start);
+    fill(to, count, [&](int64_t k) KERNPROOF_INLINE_LAMBDA { return read_unaligned<F32>(from + 2 * k); });
+  }
+
+  void prefetch(int64_t n, int64_t start, int64_t count) const {
+    prefetch_bytes(matrix.at<BFloat16>(n, 2 * start), count * sizeof(float));
+  }
+};
+#endif
 
 // A decoder turns a chunk of 32 codes into their values over kFactor, in the order that `reorder` gives.
 struct Int8Chunks {
@@ -86,6 +123,7 @@ struct Int4Chunks : Int4Decoder {
 
 template <class Decoder>
 struct ExpertCodes {
+  using Arithmetic = Floats;
   static constexpr int kChunk = 32;
   static constexpr int kChunkBytes = Decoder::kBytes;
 

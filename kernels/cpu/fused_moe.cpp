@@ -1,8 +1,9 @@
-// fused_moe. Each expert multiplies all of its tokens at once, straight from its stored weights, and every
-// intermediate value is float32.
+// fused_moe. Each expert multiplies all of its tokens at once, straight from its stored weights.
+// Intermediate values are float32, but for the factors of a bfloat16 dot product.
 #include "experts.h"
 #include "export.h"
 #include "gemm/few_rows.h"
+#include "pairs.h"
 #include "vec/exp.h"
 
 namespace kernproof {
@@ -12,6 +13,7 @@ using namespace gemm;
 
 // Tokens are taken this many at a time, which bounds the scratch memory.
 constexpr int64_t kTokensAtOnce = 2048;
+constexpr int kFewRows = 8;
 
 struct Route {
   int64_t expert, token;
@@ -52,6 +54,7 @@ struct Step {
   int64_t x_width;
   float* to;
   int64_t to_stride, first_token;
+  std::atomic<bool>* met_subnormal;  // without it, no bfloat16 dot product is used
 
   void read(int64_t m, int64_t start, int64_t count, float* into) const {
     const int64_t present = std::min(count, x_width - start), row = is_first ? routes[m].token : m;
@@ -80,10 +83,29 @@ void multiply_by(const Expert& expert, const Step& step) {
   multiply(ExpertProduct<Weights>{Weights(expert), step});
 }
 
+#if defined(KERNPROOF_BFLOAT16_DOT)
+struct PairedProduct : PairedWeights, Step {
+  void read_x(int64_t m, int64_t start, int64_t count, float* into) const {
+    alignas(64) float values[2 * kStripDepth];
+    read(m, 2 * start, 2 * count, values);
+    fill(into, count, [&](int64_t k) KERNPROOF_INLINE_LAMBDA {
+      const auto [even, odd] = load_pairs(values + 2 * k);
+      return round_and_pair_up(even, odd);
+    });
+  }
+};
+#endif
+
 template <class T>
 void multiply_by_plain(const Expert& expert, const Step& step) {
+#if defined(KERNPROOF_BFLOAT16_DOT)
+  if (std::is_same_v<T, BFloat16> && step.met_subnormal && step.rows > kFewRows && has_bfloat16_dot() &&
+      expert.matrix.stride(1) == 1 && expert.matrix.size(1) % (2 * kLanes) == 0) {
+    return multiply_in_blocks(PairedProduct{{expert.matrix, *step.met_subnormal}, step});
+  }
+#endif
   if (step.rows > kFewRows || expert.matrix.stride(1) != 1) return multiply_by<PlainWeights<T>>(expert, step);
-  multiply_few_rows<T>(ExpertProduct<PlainWeights<T>>{PlainWeights<T>(expert), step});
+  multiply_few_rows<3>(ExpertProduct<PlainWeights<T>>{PlainWeights<T>(expert), step});
 }
 
 auto multiplier_of(DType dtype) {
@@ -144,8 +166,7 @@ void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk
   const Tensor gated = {reinterpret_cast<char*>(gate_up.get()), DType::kFloat32, 4, 2, nullptr, strides};
   const Output output(y, std::nullopt);
 
-  for (int64_t first = 0; first < tokens; first += most) {
-    const int64_t count = std::min(most, tokens - first);
+  const auto add_up = [&](int64_t first, int64_t count, std::atomic<bool>* met_subnormal) {
     parallel_for(count, hidden, [&](int64_t begin, int64_t end) {
       std::fill(&totals[begin * totals_stride], totals.get() + end * totals_stride, 0.0f);
     });
@@ -155,16 +176,19 @@ void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk
       while (end < routes.size() && routes[end].expert == index) ++end;
       const int64_t rows = end - begin;
       multiply_step(expert(w13, w13_scale, index),
-                    {true, &routes[begin], rows, x, hidden, gate_up.get(), strides[0], 0});
+                    {true, &routes[begin], rows, x, hidden, gate_up.get(), strides[0], 0, met_subnormal});
       gate(gate_up.get(), rows, strides[0], width);
       multiply_step(expert(w2, w2_scale, index),
-                    {false, &routes[begin], rows, gated, width, totals.get(), totals_stride, first});
+                    {false, &routes[begin], rows, gated, width, totals.get(), totals_stride, first, met_subnormal});
     }
+  };
+  for (int64_t first = 0; first < tokens; first += most) {
+    const int64_t count = std::min(most, tokens - first);
+    std::atomic<bool> met_subnormal = false;
+    add_up(first, count, &met_subnormal);
+    if (met_subnormal) add_up(first, count, nullptr);
     parallel_for(count, hidden, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        const float* const sums = &totals[row * totals_stride];
-        output.write(first + row, 0, hidden, [&](int64_t i) KERNPROOF_INLINE_LAMBDA { return load(sums + i); });
-      }
+      for (int64_t row = begin; row < end; ++row) output.finish(first + row, 0, hidden, &totals[row * totals_stride]);
     });
   }
 }

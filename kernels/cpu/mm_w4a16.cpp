@@ -1,4 +1,7 @@
 // mm_w4a16.
+#include <atomic>
+
+#include "bfloat16_dot.h"
 #include "export.h"
 #include "gemm/grouped.h"
 #include "gemm/int4.h"
@@ -10,6 +13,7 @@ namespace {
 using namespace gemm;
 
 struct Int4Codes {
+  using Arithmetic = Floats;
   static constexpr int kChunk = Int4Decoder::kChunk;
   static constexpr int kChunkBytes = kChunk / 2;
 
@@ -47,12 +51,6 @@ struct Int4Codes {
     to_decoded_order(to);
   }
 
-  Tensor matrix;
-  int64_t width, group_size;
-
- private:
-  static constexpr uint8_t kMiddle = 8;
-
   // The mask keeps the decoder inside its table even if another thread changes a checked zero point.
   KERNPROOF_INLINE int zero_point(int64_t n, int64_t index) const {
     return zero_points_[n * zero_point_strides_[0] + index * zero_point_strides_[1]] & 15;
@@ -61,14 +59,19 @@ struct Int4Codes {
     return float_at(scales_, n * scale_strides_[0] + index * scale_strides_[1]);
   }
 
+  Tensor matrix;
+  int64_t width, group_size;
+
+ private:
+  static constexpr uint8_t kMiddle = 8;
+
   Tensor scales_;
   const uint8_t* zero_points_ = &kMiddle;
   int64_t scale_strides_[2], zero_point_strides_[2] = {};
 };
 
-struct W4A16Product : GroupedWeights<Int4Codes> {
+struct W4A16Product : GroupedWeights<Int4Codes>, Output {
   Tensor x;
-  Output output;
   int64_t rows = x.size(0);
 
   void read_x(int64_t m, int64_t start, int64_t count, float* to) const {
@@ -77,15 +80,63 @@ struct W4A16Product : GroupedWeights<Int4Codes> {
     std::fill(to + present, to + count, 0.0f);
     for (int64_t k = 0; k < count; k += kChunk) to_decoded_order(to + k);
   }
+};
 
-  void finish(int64_t m, int64_t n, int64_t count, const float* sums) const {
-    output.write(m, n, count, [&](int64_t i) KERNPROOF_INLINE_LAMBDA { return load(sums + i); });
+#if defined(KERNPROOF_BFLOAT16_DOT)
+template <int Codes>
+struct Int4Pairs : Int4Codes {
+  using Arithmetic = BFloat16Pairs;
+  static constexpr int kChunk = Codes / 2;
+  static constexpr int kChunkBytes = kChunk;
+
+  struct Group : Int4PairDecoder<Codes> {
+    F32 scale;
+  };
+
+  explicit Int4Pairs(const Int4Codes& codes) : Int4Codes(codes) { width /= 2, group_size /= 2; }
+
+  KERNPROOF_INLINE Group group(int64_t n, int64_t index) const {
+    return {Int4PairDecoder<Codes>(zero_point(n, index)), splat(scale(n, index))};
   }
 };
 
+template <int Codes>
+struct PairedProduct : GroupedWeights<Int4Pairs<Codes>>, Output {
+  Tensor x;
+  int64_t rows = x.size(0);
+
+  void read_x(int64_t m, int64_t start, int64_t count, float* to) const {
+    const BFloat16* const from = x.at<BFloat16>(m, 2 * start);
+    for (int64_t k = 0; k < count; k += Codes / 2) Int4PairDecoder<Codes>::reorder(from + 2 * k, to + k);
+  }
+};
+
+// Without tiny elements in x, every sum of its products with whole numbers is zero or normal.
+bool can_pair(const Tensor& x, const Int4Codes& codes) {
+  if (!has_bfloat16_dot() || x.dtype != DType::kBFloat16 || codes.group_size % 32) return false;
+  if (x.stride(1) != 1 || codes.matrix.stride(1) != 1) return false;
+  std::atomic<bool> is_ordinary = true;
+  parallel_for(x.size(0), x.size(1) / 16, [&](int64_t begin, int64_t end) {
+    LeastBFloat16 least;
+    for (int64_t m = begin; m < end; ++m) {
+      for (int64_t k = 0; k < x.size(1); k += 32) least.include(read_unaligned<F32>(x.at<BFloat16>(m) + k));
+    }
+    if (least.is_below(0x1p-119f)) is_ordinary = false;
+  });
+  return is_ordinary;
+}
+#endif
+
 void mm_w4a16(Tensor x, Tensor weight, Tensor scales, std::optional<Tensor> zero_points, std::optional<Tensor> bias,
               Tensor y) {
-  multiply(W4A16Product{{Int4Codes(weight, scales, zero_points)}, x, Output(y, bias)});
+  const Int4Codes codes(weight, scales, zero_points);
+#if defined(KERNPROOF_BFLOAT16_DOT)
+  if (can_pair(x, codes)) {
+    if (codes.group_size % 128) return multiply(PairedProduct<32>{{Int4Pairs<32>(codes)}, {y, bias}, x});
+    return multiply(PairedProduct<128>{{Int4Pairs<128>(codes)}, {y, bias}, x});
+  }
+#endif
+  multiply(W4A16Product{{codes}, {y, bias}, x});
 }
 
 }  // namespace

@@ -1,4 +1,7 @@
 // scaled_mm_fp8.
+#include <cmath>
+
+#include "bfloat16_dot.h"
 #include "export.h"
 #include "gemm/grouped.h"
 #include "gemm/rows.h"
@@ -33,6 +36,7 @@ KERNPROOF_INLINE void widen(U16 halves, F32& first, F32& second) {
 
 class Fp8Codes {
  public:
+  using Arithmetic = Floats;
   static constexpr int kChunk = 4 * kLanes;
   static constexpr int kChunkBytes = kChunk;
 
@@ -73,35 +77,78 @@ class Fp8Codes {
     for (int v = 0; v < 4; ++v) store(to + v * kLanes, values[v] * load(scales + v * kLanes));
   }
 
+  KERNPROOF_INLINE float scale(int64_t n, int64_t index) const {
+    return scales_[(group_rows_ == 1 ? n : n / group_rows_) * strides_[0] + index * strides_[1]] * format_.factor;
+  }
+
   Tensor matrix;
   int64_t width, group_size;
 
- private:
-  KERNPROOF_INLINE float scale(int64_t n, int64_t index) const {
-    return scales_[n / group_rows_ * strides_[0] + index * strides_[1]] * format_.factor;
-  }
-
+ protected:
   AsHalf format_;
   const float* scales_;
   int64_t group_rows_, strides_[2];
 };
 
-struct Fp8Product : GroupedWeights<Fp8Codes> {
+struct Fp8Product : GroupedWeights<Fp8Codes>, Output {
   Fp8Codes x;
-  Output output;
   int64_t rows = x.matrix.size(0);
 
   void read_x(int64_t m, int64_t start, int64_t count, float* to) const { read_groups(x, m, start, count, to); }
-
-  void finish(int64_t m, int64_t n, int64_t count, const float* sums) const {
-    output.write(m, n, count, [&](int64_t i) KERNPROOF_INLINE_LAMBDA { return load(sums + i); });
-  }
 };
+
+#if defined(KERNPROOF_BFLOAT16_DOT)
+// Every fp8 code is a bfloat16, and no sum of their products is subnormal.
+struct Fp8Pairs : Fp8Codes {
+  using Arithmetic = BFloat16Pairs;
+  static constexpr int kChunk = Fp8Codes::kChunk / 2;
+
+  struct Group {
+    AsHalf format;
+    static constexpr float scale = 1;
+
+    KERNPROOF_INLINE void decode(const void* bytes, F32 (&cells)[2]) const {
+      F32 values[4];
+      Fp8Codes::Group{format, {}}.decode(bytes, values);
+      cells[0] = pair_up(values[0], values[2]), cells[1] = pair_up(values[1], values[3]);
+    }
+  };
+
+  Fp8Pairs(const Fp8Codes& codes, int64_t size) : Fp8Codes(codes) { width /= 2, group_size = size / 2; }
+
+  KERNPROOF_INLINE Group group(int64_t, int64_t) const { return {format_}; }
+};
+
+struct PairedProduct : GroupedWeights<Fp8Pairs>, Output {
+  Fp8Pairs x;
+  int64_t rows = x.matrix.size(0);
+
+  void read_x(int64_t m, int64_t start, int64_t count, float* to) const { read_groups(x, m, start, count, to); }
+  float x_scale(int64_t m, int64_t index) const { return x.scale(m, index); }
+};
+
+// Sums are scaled by one scale after the other, which a huge one could overflow on the way.
+bool can_pair(const Fp8Codes& codes, const Tensor& scales) {
+  if (codes.matrix.stride(1) != 1 || codes.group_size % Fp8Codes::kChunk) return false;
+  const int64_t rows = scales.rank == 2 ? scales.size(0) : 1, columns = scales.rank == 2 ? scales.size(1) : 1;
+  bool is_ordinary = true;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0; i < columns; ++i) is_ordinary &= std::abs(scales.broadcast<float>(row, i)) <= 0x1p20f;
+  }
+  return is_ordinary;
+}
+#endif
 
 void scaled_mm_fp8(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, std::optional<int64_t> group_size,
                    int64_t group_rows, std::optional<Tensor> bias, DType, Tensor y) {
-  multiply(
-      Fp8Product{{Fp8Codes(b, scale_b, group_size, group_rows)}, Fp8Codes(a, scale_a, group_size, 1), Output(y, bias)});
+  const Fp8Codes x(a, scale_a, group_size, 1), weights(b, scale_b, group_size, group_rows);
+#if defined(KERNPROOF_BFLOAT16_DOT)
+  if (a.size(0) > kMostStreamedRows && has_bfloat16_dot() && can_pair(x, scale_a) && can_pair(weights, scale_b)) {
+    const int64_t size = std::min(x.group_size, weights.group_size);
+    return multiply_in_blocks(PairedProduct{{Fp8Pairs(weights, size)}, {y, bias}, Fp8Pairs(x, size)});
+  }
+#endif
+  multiply(Fp8Product{{weights}, {y, bias}, x});
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // scaled_mm_int8.
 #include "export.h"
-#include "gemm/multiply.h"
+#include "gemm/few_rows.h"
 #include "gemm/rows.h"
 
 namespace kernproof {
@@ -22,7 +22,7 @@ KERNPROOF_INLINE void for_each_run(const Tensor& matrix, int64_t row, int64_t fi
 template <class Cells>
 std::vector<int32_t> row_sums(const Tensor& matrix) {
   std::vector<int32_t> sums(matrix.size(0) + kLanes);
-  parallel_for(matrix.size(0), matrix.size(1) / 4, [&](int64_t begin, int64_t end) {
+  parallel_for(matrix.size(0), matrix.size(1) / 16, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       I32 sum = {};
       for_each_run<4 * kLanes>(matrix, row, 0, matrix.size(1), [&](int64_t, const int8_t* codes) {
@@ -37,6 +37,7 @@ std::vector<int32_t> row_sums(const Tensor& matrix) {
 template <class Cells>
 struct Int8Product {
   using Arithmetic = Cells;
+  using Stored = int8_t;
   static constexpr int kChunk = kLanes;
   static constexpr int kPerCell = Cells::kPerCell;
   static constexpr int kCodes = kChunk * kPerCell;
@@ -50,6 +51,9 @@ struct Int8Product {
   int64_t rows = a.size(0), columns = b.size(0), depth = ceil_div(a.size(1), kCodes) * kChunk;
   int64_t streamable = b.stride(1) == 1 ? b.size(1) / kCodes * kChunk : 0;
   std::vector<int32_t> sums_of_a = {}, sums_of_b = {};
+  const Tensor& matrix = b;
+
+  static KERNPROOF_INLINE I32 cells_of(const int8_t* codes) { return Cells::cells_of_weights(codes); }
 
   int32_t zero_point(int64_t m) const { return zero_points ? zero_points->broadcast<int32_t>(m, 0) : 0; }
 
@@ -120,6 +124,8 @@ void scaled_mm_int8(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, std::opt
     if constexpr (!Int8Product<Cells>::kCentered) {
       if (Cells::kWeightOffset) product.sums_of_a = row_sums<Cells>(a);
       if (zero_points) product.sums_of_b = row_sums<Cells>(b);
+      // A block of one vector of rows would load a weight for every product.
+      if (a.size(0) > 1 && a.size(0) < 2 * kLanes && b.stride(1) == 1) return multiply_few_rows<6>(product);
     }
     multiply(product);
   };

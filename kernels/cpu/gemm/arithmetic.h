@@ -14,6 +14,17 @@ struct Floats {
   static KERNPROOF_INLINE F32 accumulate(F32 sums, F32 x, F32 weights) { return multiply_add(x, weights, sums); }
 };
 
+#if defined(KERNPROOF_BFLOAT16_DOT)
+// Two bfloat16 to a cell, which is a float in name only. See bfloat16_dot.h.
+struct BFloat16Pairs {
+  using Cell = float;
+  using Sums = F32;
+  static constexpr int kPerCell = 2;
+
+  static KERNPROOF_INLINE F32 accumulate(F32 sums, F32 x, F32 weights) { return dot_bfloat16(sums, x, weights); }
+};
+#endif
+
 // Two int16 to a cell. AVX2's multiply-add of bytes saturates at 16 bits, so int8 is widened to these.
 struct Words {
   using Cell = int32_t;

@@ -1,8 +1,11 @@
-// Weight rows whose groups of codes share a scale. `Codes` says how they are stored:
+// Weight rows whose groups of codes share a scale. `Codes` says how they are stored, counting in cells:
 //
-//   kChunk, kChunkBytes, matrix, width, group_size
+//   Arithmetic, kChunk, kChunkBytes, matrix, width, group_size
+//   scale(n, index)
 //   group(n, index)          a `Group`, with a `scale` in every lane and decode(bytes, values) for one chunk
 //   read_mixed(n, k, to)     any chunk, scaled: a strided one, the last one, or one that crosses groups
+//
+// Cells that hold two numbers stay unscaled, and such codes must have no mixed chunks.
 #pragma once
 
 #include "gemm/multiply.h"
@@ -10,10 +13,17 @@
 
 namespace kernproof::gemm {
 
-// Codes k to k + count of row n, times their scales.
+template <class Codes>
+constexpr int64_t bytes_of(uint64_t cells) {
+  return Codes::kChunk >= Codes::kChunkBytes ? cells / std::max(Codes::kChunk / Codes::kChunkBytes, 1)
+                                             : cells * (Codes::kChunkBytes / Codes::kChunk);
+}
+
+// Cells k to k + count of row n.
 template <class Codes>
 void read_groups(const Codes& codes, int64_t n, int64_t k, int64_t count, float* to) {
   constexpr int kChunk = Codes::kChunk, kVectors = kChunk / kLanes;
+  constexpr bool kScales = Codes::Arithmetic::kPerCell == 1;
   const int64_t end = k + count, size = codes.group_size;
   const bool is_dense = codes.matrix.stride(1) == 1;
   const char* const row = codes.matrix.template at<char>(n);
@@ -23,43 +33,50 @@ void read_groups(const Codes& codes, int64_t n, int64_t k, int64_t count, float*
       const auto group = codes.group(n, index);
       for (; k + kChunk <= stop; k += kChunk, to += kChunk) {
         F32 values[kVectors];
-        group.decode(row + uint64_t(k) / (kChunk / Codes::kChunkBytes), values);
-        unrolled<kVectors>([&](auto v) KERNPROOF_INLINE_LAMBDA { store(to + v * kLanes, values[v] * group.scale); });
+        group.decode(row + bytes_of<Codes>(k), values);
+        unrolled<kVectors>([&](auto v) KERNPROOF_INLINE_LAMBDA {
+          store(to + v * kLanes, kScales ? values[v] * group.scale : values[v]);
+        });
       }
     }
-    for (; k < stop; k += kChunk, to += kChunk) codes.read_mixed(n, k, to);
+    if constexpr (kScales) {
+      for (; k < stop; k += kChunk, to += kChunk) codes.read_mixed(n, k, to);
+    }
   }
 }
 
 // What a `Product` needs of its weights.
 template <class Codes>
 struct GroupedWeights {
-  using Arithmetic = Floats;
+  using Arithmetic = Codes::Arithmetic;
   static constexpr int kChunk = Codes::kChunk;
-  static constexpr int kPerByte = kChunk / Codes::kChunkBytes;
+  static constexpr bool kScalesSums = Arithmetic::kPerCell > 1;
 
   Codes weights;
   int64_t columns = weights.matrix.size(0), depth = round_up(weights.width, kChunk);
   bool has_whole_chunks = weights.group_size % kChunk == 0 || weights.group_size == weights.width;
   int64_t streamable = weights.matrix.stride(1) == 1 && has_whole_chunks ? weights.width / kChunk * kChunk : 0;
 
+  int64_t cells_per_group() const { return weights.group_size; }
+  KERNPROOF_INLINE float weight_scale(int64_t n, int64_t index) const { return weights.scale(n, index); }
+
   void read_weights(int64_t n, int64_t start, int64_t count, float* to) const {
     read_groups(weights, n, start, count, to);
   }
 
   void prefetch(int64_t n, int64_t start, int64_t count) const {
-    prefetch_bytes(weights.matrix.template at<char>(n, start / kPerByte), count / kPerByte);
+    prefetch_bytes(weights.matrix.template at<char>(n, bytes_of<Codes>(start)), bytes_of<Codes>(count));
   }
 
   template <int Rows>
   KERNPROOF_INLINE void dot(int64_t n, int64_t start, int64_t count, const float* x, F32 (&sums)[Rows]) const {
-    constexpr int kVectors = kChunk / kLanes, kChains = Rows == 1 ? 4 : 2;
+    constexpr int kVectors = kChunk / kLanes, kChains = std::min(kVectors, Rows == 1 ? 4 : 2);
     const Codes codes = weights;  // a copy that no store can alias stays in registers
     const int64_t size = codes.group_size, ahead = stream_lookahead(codes.matrix.stride(0));
-    const char* bytes = codes.matrix.template at<char>(n) + start / kPerByte;
-    const char* const end = bytes + count / kPerByte;
+    const char* bytes = codes.matrix.template at<char>(n) + bytes_of<Codes>(start);
+    const char* const end = bytes + bytes_of<Codes>(count);
     int64_t index = start / size;
-    for (const char* boundary = bytes + ((index + 1) * size - start) / kPerByte; bytes < end; ++index) {
+    for (const char* boundary = bytes + bytes_of<Codes>((index + 1) * size - start); bytes < end; ++index) {
       const auto group = codes.group(n, index);
       F32 partial[Rows * kChains] = {};
       auto add_chunk = [&](auto) KERNPROOF_INLINE_LAMBDA {
@@ -68,7 +85,7 @@ struct GroupedWeights {
         unrolled<kVectors * Rows>([&](auto i) KERNPROOF_INLINE_LAMBDA {
           constexpr int kRow = i % Rows, kVector = i / Rows;
           F32& sum = partial[kRow * kChains + kVector % kChains];
-          sum = multiply_add(load(x + kRow * kStreamSpan<Rows> + kVector * kLanes), values[kVector], sum);
+          sum = Arithmetic::accumulate(sum, load(x + kRow * kStreamSpan<Rows> + kVector * kLanes), values[kVector]);
         });
         bytes += Codes::kChunkBytes, x += kChunk;
       };
@@ -81,10 +98,11 @@ struct GroupedWeights {
         __builtin_prefetch(bytes + ahead);
         add_chunk(0);
       }
-      boundary += size / kPerByte;
+      boundary += bytes_of<Codes>(size);
       unrolled<Rows>([&](auto row) KERNPROOF_INLINE_LAMBDA {
-        F32 sum = partial[row * kChains] + partial[row * kChains + 1];
-        if constexpr (kChains == 4 && kVectors > 2) sum += partial[2] + partial[3];
+        F32 sum = partial[row * kChains];
+        if constexpr (kChains > 1) sum += partial[row * kChains + 1];
+        if constexpr (kChains == 4) sum += partial[2] + partial[3];
         sums[row] = multiply_add(sum, group.scale, sums[row]);
       });
     }

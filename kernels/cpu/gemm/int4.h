@@ -95,6 +95,49 @@ class Int4Decoder {
 #endif
 };
 
+#if defined(KERNPROOF_BFLOAT16_DOT)
+// The same as pairs of bfloat16, for a chunk of 32 or 128 codes. A lookup of words reads five bits of each.
+template <int Codes>
+class Int4PairDecoder {
+ public:
+  explicit KERNPROOF_INLINE Int4PairDecoder(int zero_point) : table_(read_unaligned<U16>(&kTables[zero_point])) {}
+
+  KERNPROOF_INLINE void decode(const void* bytes, F32 (&cells)[Codes / 32]) const {
+    if constexpr (Codes == 32) {
+      const U32 repeated = U32(_mm512_broadcast_i32x4(read_unaligned<__m128i>(bytes)));
+      cells[0] = look_up(repeated >> U32{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12});
+    } else {
+      const U32 codes = read_unaligned<U32>(bytes);
+      unrolled<4>([&](auto i) KERNPROOF_INLINE_LAMBDA { cells[i] = look_up(codes >> 4 * i); });
+    }
+  }
+
+  // Puts a chunk of x in the decoder's order.
+  static KERNPROOF_INLINE void reorder(const BFloat16* from, float* to) {
+    [&]<int... L>(std::integer_sequence<int, L...>) KERNPROOF_INLINE_LAMBDA {
+      for (int i = 0; i < Codes / 32; ++i) {
+        const U16 words = read_unaligned<U16>(from + 32 * i);
+        const auto quarters = std::bit_cast<std::array<Vector<uint16_t, 8>, 4>>(
+            __builtin_shufflevector(words, words, (L % 8 * 4 + L / 8)...));
+        for (int quarter = 0; quarter < 4; ++quarter) write_unaligned(to + quarter * Codes / 8 + 4 * i, quarters[quarter]);
+      }
+    }(std::make_integer_sequence<int, 32>());
+  }
+
+ private:
+  alignas(64) static constexpr auto kTables = [] {
+    std::array<std::array<uint16_t, 32>, 16> tables = {};
+    for (int zero_point = 0; zero_point < 16; ++zero_point)
+      for (int i = 0; i < 32; ++i) tables[zero_point][i] = std::bit_cast<uint32_t>(float(i % 16 - zero_point)) >> 16;
+    return tables;
+  }();
+
+  KERNPROOF_INLINE F32 look_up(U32 codes) const { return F32(_mm512_permutexvar_epi16(__m512i(codes), __m512i(table_))); }
+
+  U16 table_;
+};
+#endif
+
 // Puts a chunk of floats in the decoder's order. No order mixes values from two pairs of vectors.
 KERNPROOF_INLINE void to_decoded_order(float* chunk) {
   for (int i = 0; i < Int4Decoder::kChunk; i += 2 * kLanes) {

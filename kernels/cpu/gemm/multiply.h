@@ -8,6 +8,8 @@
 //   prefetch(n, start, count)
 //   dot<Rows>(n, start, count, x, sums)
 //                            adds a weight row's products with x[row * kStreamSpan<Rows> + k] to sums[row]
+//   kScalesSums, cells_per_group(), weight_scale(n, group), and perhaps x_scale(m, group)
+//                            where cells are read unscaled; `dot` applies the weights' scales itself
 //   finish(m, n, count, sums)
 //                            takes the sums of `count` columns of a row, and may read up to a vector past them
 //
@@ -127,6 +129,14 @@ void multiply_blocks(const Product& product, int64_t height, int64_t begin, int6
 }
 
 template <class Product>
+void multiply_in_blocks(const Product& product) {
+  const int64_t rows = product.rows, cost = 1 + product.depth / kProductsPerElement;
+  const int64_t height = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), rows > kLanes ? 2 * kLanes : kLanes);
+  parallel_for(ceil_div(rows, height) * ceil_div(product.columns, kStripColumns), height * kStripColumns * cost,
+               [&](int64_t begin, int64_t end) { multiply_blocks(product, height, begin, end); });
+}
+
+template <class Product>
 void multiply(const Product& product) {
   const int64_t rows = product.rows, columns = product.columns, cost = 1 + product.depth / kProductsPerElement;
   if (rows == 0) return;
@@ -139,9 +149,7 @@ void multiply(const Product& product) {
                           [&](int64_t begin, int64_t end) { stream(product, begin, end - begin); });
     }
   }
-  const int64_t height = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), rows > kLanes ? 2 * kLanes : kLanes);
-  parallel_for(ceil_div(rows, height) * ceil_div(columns, kStripColumns), height * kStripColumns * cost,
-               [&](int64_t begin, int64_t end) { multiply_blocks(product, height, begin, end); });
+  multiply_in_blocks(product);
 }
 
 }  // namespace kernproof::gemm

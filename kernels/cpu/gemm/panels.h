@@ -19,6 +19,10 @@ auto scratch(int64_t count) {
   return std::make_unique_for_overwrite<V[]>(count);
 }
 
+// Its cells have no room for a scale, so the sums of each group are scaled.
+template <class Product>
+concept ScalesSums = Product::kScalesSums;
+
 template <class Product>
 class Panels {
  public:
@@ -28,7 +32,9 @@ class Panels {
 
   // For up to `vectors` times kLanes rows of x, `span` cells at a time.
   Panels(const Product& product, int64_t vectors, int64_t span)
-      : product_(product), span_(span), x_(scratch<Sums>(vectors * span)) {}
+      : product_(product), span_(span), x_(scratch<Sums>(vectors * span)) {
+    if constexpr (kScalesX) x_scales_ = scratch<F32>(vectors * (span / kLanes));
+  }
 
   // Cells `start` to `start + count` of up to kLanes rows become vector v of the block.
   void pack_x(int64_t v, int64_t row, int64_t rows, int64_t start, int64_t count) {
@@ -43,10 +49,28 @@ class Panels {
         unrolled<kLanes>([&](auto i) KERNPROOF_INLINE_LAMBDA { to[i] = square[i]; });
       }
     }
+    if constexpr (kScalesX) {
+      const int64_t size = product_.cells_per_group();
+      first_x_group_ = start / size;
+      for (int64_t group = first_x_group_; group * size < start + count; ++group) {
+        F32 scales = {};
+        for (int64_t i = 0; i < rows; ++i) scales[i] = product_.x_scale(row + i, group);
+        x_scales_[v * (span_ / kLanes) + group - first_x_group_] = scales;
+      }
+    }
   }
 
   // The strip from `column` on. Columns from `end` on are zero.
   void pack_weights(int64_t column, int64_t end, int64_t start, int64_t depth) {
+    if constexpr (ScalesSums<Product>) {
+      const int64_t size = product_.cells_per_group();
+      first_group_ = start / size, first_group_end_ = (first_group_ + 1) * size - start;
+      for (int64_t group = first_group_; group * size < start + depth; ++group) {
+        for (int64_t i = 0; i < kStripColumns; ++i) {
+          scales_[group - first_group_][i] = product_.weight_scale(std::min(column + i, end - 1), group);
+        }
+      }
+    }
     for (int64_t i = 0; i < kStripColumns; ++i) {
       if (column + i + kStripColumns < end) product_.prefetch(column + i + kStripColumns, start, depth);
       if (column + i < end) {
@@ -62,23 +86,48 @@ class Panels {
     int64_t v = 0;
     for (; v + 2 <= vectors; v += 2) {
       for (int column = 0; column < kStripColumns; column += kTileColumns) {
-        multiply_tile<Arithmetic, 2, kTileColumns, kStripStride>(&x_[v * span_ + k], span_, line(column), depth,
-                                                                 sums + v * stride + column, stride);
+        add_tile<2, kTileColumns>(v, column, k, depth, sums + v * stride + column, stride);
       }
     }
-    if (v < vectors) {
-      multiply_tile<Arithmetic, 1, kStripColumns, kStripStride>(&x_[v * span_ + k], span_, line(0), depth,
-                                                                sums + v * stride, stride);
-    }
+    if (v < vectors) add_tile<1, kStripColumns>(v, 0, k, depth, sums + v * stride, stride);
   }
 
  private:
+  static constexpr bool kScalesX = requires(Product product) { product.x_scale(0, 0); };
+
+  template <int Vectors, int Columns>
+  void add_tile(int64_t v, int column, int64_t k, int64_t depth, Sums* sums, int64_t stride) {
+    const Sums* const x = &x_[v * span_ + k];
+    if constexpr (ScalesSums<Product>) {
+      for (int64_t group = 0, begin = 0, end = first_group_end_; begin < depth; ++group) {
+        const float* const scales = scales_[group] + column;
+        const int64_t x_stride = span_ / kLanes;
+        const F32* const x_scales = kScalesX ? &x_scales_[v * x_stride + first_group_ + group - first_x_group_] : nullptr;
+        auto add = [=](int i, int c, F32 sum) KERNPROOF_INLINE_LAMBDA {
+          if constexpr (kScalesX) sum *= x_scales[i * x_stride];
+          sums[i * stride + c] = multiply_add(sum, splat(scales[c]), sums[i * stride + c]);
+        };
+        multiply_tile<Arithmetic, Vectors, Columns, kStripStride>(x + begin, span_, line(column) + begin,
+                                                                  std::min(end, depth) - begin, add);
+        begin = end, end += product_.cells_per_group();
+      }
+    } else {
+      auto add = [=](int i, int c, Sums sum) KERNPROOF_INLINE_LAMBDA { sums[i * stride + c] += sum; };
+      multiply_tile<Arithmetic, Vectors, Columns, kStripStride>(x, span_, line(column), depth, add);
+    }
+  }
+
   Cell* line(int64_t i) { return lines_ + i * kStripStride; }
 
   const Product& product_;
   const int64_t span_;
   const std::unique_ptr<Sums[]> x_;
   alignas(64) Cell lines_[std::max(kLanes, kStripColumns) * kStripStride];
+
+  // A group is whole vectors of cells.
+  std::unique_ptr<F32[]> x_scales_;
+  float scales_[kStripDepth / kLanes][kStripColumns];
+  int64_t first_x_group_ = 0, first_group_ = 0, first_group_end_ = 0;
 };
 
 }  // namespace kernproof::gemm

@@ -61,6 +61,11 @@ class Output {
     });
   }
 
+  // For a product whose sums are its result.
+  void finish(int64_t row, int64_t column, int64_t count, const float* sums) const {
+    write(row, column, count, [&](int64_t i) KERNPROOF_INLINE_LAMBDA { return load(sums + i); });
+  }
+
  private:
   Tensor y_;
   std::vector<float> bias_;

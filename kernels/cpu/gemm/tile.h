@@ -29,11 +29,11 @@ KERNPROOF_INLINE void transpose(V (&rows)[kLanes]) {
   if constexpr (Step > 1) transpose<Step / 2>(rows);
 }
 
-// sums[v * sums_stride + c] += the products of x[v * x_stride + k] and weights[c * WeightStride + k], over k < depth,
-// for v < Vectors and c < Columns. A vector of x holds cell k of kLanes rows.
-template <class Arithmetic, int Vectors, int Columns, int WeightStride>
-void multiply_tile(const typename Arithmetic::Sums* x, int64_t x_stride, const typename Arithmetic::Cell* weights,
-                   int64_t depth, typename Arithmetic::Sums* sums, int64_t sums_stride) {
+// Calls add(v, c, the sum of x[v * x_stride + k] times weights[c * WeightStride + k] over k < depth), for v < Vectors
+// and c < Columns. A vector of x holds cell k of kLanes rows.
+template <class Arithmetic, int Vectors, int Columns, int WeightStride, class Add>
+__attribute__((noinline)) void multiply_tile(const typename Arithmetic::Sums* x, int64_t x_stride,
+                                             const typename Arithmetic::Cell* weights, int64_t depth, Add add) {
   using Sums = Arithmetic::Sums;
   Sums tile[Vectors * Columns];
   unrolled<Vectors * Columns>([&](auto i) KERNPROOF_INLINE_LAMBDA { tile[i] = Sums{}; });
@@ -46,8 +46,7 @@ void multiply_tile(const typename Arithmetic::Sums* x, int64_t x_stride, const t
       pin(tile[i]);
     });
   }
-  unrolled<Vectors * Columns>(
-      [&](auto i) KERNPROOF_INLINE_LAMBDA { sums[i % Vectors * sums_stride + i / Vectors] += tile[i]; });
+  unrolled<Vectors * Columns>([&](auto i) KERNPROOF_INLINE_LAMBDA { add(i % Vectors, i / Vectors, tile[i]); });
 }
 
 }  // namespace kernproof::gemm

@@ -46,10 +46,34 @@ KERNPROOF_INLINE I32 dot_bytes(I32 sums, I8 a, I8 raised) {
   return I32(_mm512_dpbusd_epi32(__m512i(sums), __m512i(raised), __m512i(a)));
 }
 
+#define KERNPROOF_BFLOAT16_DOT
+#if defined(KERNPROOF_EMULATED)
+inline bool has_bfloat16_dot() { return true; }
+KERNPROOF_INLINE F32 dot_bfloat16(F32 sums, F32 a, F32 b) {
+  auto flushed = [](U32 bits) { return F32((bits & 0x7F800000) == 0 ? bits & 0x80000000 : bits); };
+  sums = multiply_add(flushed(U32(a) & 0xFFFF0000), flushed(U32(b) & 0xFFFF0000), flushed(U32(sums)));
+  return flushed(U32(multiply_add(flushed(U32(a) << 16), flushed(U32(b) << 16), flushed(U32(sums)))));
+}
+#else
+// Only AMD's has been measured to run at the rate of a float32 multiply-add.
+inline bool has_bfloat16_dot() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16"); }
+// The intrinsic would need the extension for the whole library.
+KERNPROOF_INLINE F32 dot_bfloat16(F32 sums, F32 a, F32 b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+#endif
+
 KERNPROOF_INLINE int compress(float* to, F32 x, I32 chosen) {
   const uint32_t bits = lane_bits(chosen);
   write_unaligned(to, _mm512_maskz_compress_ps(bits, x));
   return std::popcount(bits);
 }
+
+#if !defined(KERNPROOF_EMULATED)
+KERNPROOF_INLINE void keep_in_register(F32& value) { asm("" : "+v"(value)); }
+KERNPROOF_INLINE void keep_in_register(I32& value) { asm("" : "+v"(value)); }
+KERNPROOF_INLINE void pin(I32& sums) { asm volatile("" : "+v"(sums)); }
+#endif
 
 }  // namespace kernproof

@@ -24,6 +24,9 @@ KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) {
 // A set that defines KERNPROOF_BYTE_DOT also has dot_bytes(sums, a, raised), which adds to each lane the four products
 // of its bytes. Those of `raised` are kByteDotOffset too large, since some sets want one side unsigned.
 
+// A set that defines KERNPROOF_BFLOAT16_DOT also has dot_bfloat16(sums, a, b), which adds to each lane the two products
+// of its halves, and has_bfloat16_dot(), which says whether to use it on this processor.
+
 // Writes the lanes of x that are chosen to `to`, in order, and returns how many. It may write a whole vector.
 template <class = void>
 KERNPROOF_INLINE int compress(float* to, F32 x, I32 chosen) {
