@@ -4,26 +4,10 @@
 #pragma once
 
 #include "attention_task.h"
-#include "gemm/tile.h"
 
 namespace kernproof::decode {
 
 constexpr int kTile = 32;
-
-// Lane i of the result is the sum of vectors[i].
-template <int kCount>
-KERNPROOF_INLINE F32 sum_each(const F32* vectors) {
-  if constexpr (kCount == 1) {
-    return vectors[0];
-  } else {
-    constexpr int kBit = kCount / 2;
-    const F32 a = sum_each<kBit>(vectors), b = sum_each<kBit>(vectors + kBit);
-    return [&]<int... I>(std::integer_sequence<int, I...>) KERNPROOF_INLINE_LAMBDA {
-      return __builtin_shufflevector(a, b, (I & kBit ? I + kLanes : I)...) +
-             __builtin_shufflevector(a, b, (I & kBit ? (I ^ kBit) + kLanes : I ^ kBit)...);
-    }(std::make_integer_sequence<int, kLanes>());
-  }
-}
 
 // Every lane gets the maximum of those a multiple of kRows away.
 template <int kRows>
@@ -31,9 +15,7 @@ KERNPROOF_INLINE F32 max_by_row(F32 x) {
   if constexpr (kRows == kLanes) {
     return x;
   } else {
-    return [&]<int... I>(std::integer_sequence<int, I...>) KERNPROOF_INLINE_LAMBDA {
-      return max_by_row<2 * kRows>(max(x, __builtin_shufflevector(x, x, (I ^ kRows)...)));
-    }(std::make_integer_sequence<int, kLanes>());
+    return max_by_row<2 * kRows>(max(x, shuffle<[](int lane) { return lane ^ kRows; }>(x, x)));
   }
 }
 
@@ -72,31 +54,24 @@ KERNPROOF_INLINE void score(const float* queries, const Tile<T>& keys, int count
   constexpr int kKeys = kLanes / kRows, kPerCell = Arithmetic<T>::kPerCell;
   for (int first = 0; first < count; first += kKeys) {
     F32 sums[kLanes];
-    gemm::unrolled<kLanes>([&](auto i) KERNPROOF_INLINE_LAMBDA { sums[i] = F32{}; });
+    unrolled<kLanes>([&](auto i) KERNPROOF_INLINE_LAMBDA { sums[i] = F32{}; });
     for (int64_t i = 0; i < width / kPerCell; i += kLanes) {
       F32 factors[kRows];
-      gemm::unrolled<kRows>([&](auto row) KERNPROOF_INLINE_LAMBDA { factors[row] = load(queries + row * width + i); });
-      gemm::unrolled<kKeys>([&](auto key) KERNPROOF_INLINE_LAMBDA {
+      unrolled<kRows>([&](auto row) KERNPROOF_INLINE_LAMBDA { factors[row] = load(queries + row * width + i); });
+      unrolled<kKeys>([&](auto key) KERNPROOF_INLINE_LAMBDA {
         fetch_for_later(keys.ahead[first + key] + i * kPerCell * keys.ahead_bits / 8, 1);
         const F32 k = load_cells(keys.rows[first + key] + i * kPerCell);
-        gemm::unrolled<kRows>([&](auto row) KERNPROOF_INLINE_LAMBDA {
+        unrolled<kRows>([&](auto row) KERNPROOF_INLINE_LAMBDA {
           sums[key * kRows + row] = Arithmetic<T>::accumulate(sums[key * kRows + row], factors[row], k);
         });
       });
     }
-    *scores++ = sum_each<kLanes>(sums);
+    *scores++ = reduce_each(sums, std::plus());
   }
 }
 
 // Where a sum of paired values is kept: interleaving two tokens is cheapest within each 128 bits.
 constexpr int paired_place(int column) { return column / 32 * 32 + column / 4 % 2 * 16 + column % 32 / 8 * 4 + column % 4; }
-
-template <int Start>
-KERNPROOF_INLINE F32 interleaved(U16 a, U16 b) {
-  return [&]<int... I>(std::integer_sequence<int, I...>) KERNPROOF_INLINE_LAMBDA {
-    return F32(__builtin_shufflevector(a, b, (I % 2 * 2 * kLanes + I / 8 * 8 + I % 8 / 2 + Start)...));
-  }(std::make_integer_sequence<int, 2 * kLanes>());
-}
 
 // sums = sums * rescale + weights . values, for kVectors vectors from column `start`. A pair of weights is of two tokens
 // that are a vector of scores apart.
@@ -106,7 +81,7 @@ KERNPROOF_INLINE void accumulate(const float* weights, const Tile<T>& values, in
   constexpr int kKeys = kLanes / kRows, kPerCell = Arithmetic<T>::kPerCell;
   F32 held[kRows * kVectors];
   auto sum_at = [&](int i) { return sums + i / kVectors * width + start + i % kVectors * kLanes; };
-  gemm::unrolled<kRows * kVectors>(
+  unrolled<kRows * kVectors>(
       [&](auto i) KERNPROOF_INLINE_LAMBDA { held[i] = load(sum_at(i)) * rescale[i / kVectors]; });
   const int64_t offset = start * values.ahead_bits / 8;
   for (int cell = 0; cell < count / kPerCell; ++cell) {
@@ -115,21 +90,21 @@ KERNPROOF_INLINE void accumulate(const float* weights, const Tile<T>& values, in
     for (int i = 0; i < kPerCell; ++i) {
       fetch_for_later(values.ahead[token + i * kKeys] + offset, kVectors * kLanes * sizeof(T));
     }
-    gemm::unrolled<kVectors / kPerCell>([&](auto i) KERNPROOF_INLINE_LAMBDA {
+    unrolled<kVectors / kPerCell>([&](auto i) KERNPROOF_INLINE_LAMBDA {
       const int64_t column = start + i * kPerCell * kLanes;
       if constexpr (kPerCell == 1) {
         v[i] = load(values.rows[token] + column);
       } else {
         const U16 a = read_unaligned<U16>(values.rows[token] + column);
         const U16 b = read_unaligned<U16>(values.rows[token + kKeys] + column);
-        v[2 * i] = interleaved<0>(a, b), v[2 * i + 1] = interleaved<4>(a, b);
+        v[2 * i] = F32(interleave<0>(a, b)), v[2 * i + 1] = F32(interleave<1>(a, b));
       }
     });
-    gemm::unrolled<kRows * kVectors>([&](auto i) KERNPROOF_INLINE_LAMBDA {
+    unrolled<kRows * kVectors>([&](auto i) KERNPROOF_INLINE_LAMBDA {
       held[i] = Arithmetic<T>::accumulate(held[i], splat(weights[cell * kRows + i / kVectors]), v[i % kVectors]);
     });
   }
-  gemm::unrolled<kRows * kVectors>([&](auto i) KERNPROOF_INLINE_LAMBDA { store(sum_at(i), held[i]); });
+  unrolled<kRows * kVectors>([&](auto i) KERNPROOF_INLINE_LAMBDA { store(sum_at(i), held[i]); });
 }
 
 // The online softmax of kRows rows. Lane i belongs to row i % kRows.
@@ -299,10 +274,8 @@ std::vector<int64_t> attend_as(const Attention& call, const Task& task, Route ro
       float* const sum = sums.at((head * rows + row) * width);
       for (int64_t i = 0; kPaired && i < width; i += 2 * kLanes) {
         const F32 a = load(sum + i), b = load(sum + i + kLanes);
-        [&]<int... I>(std::integer_sequence<int, I...>) KERNPROOF_INLINE_LAMBDA {
-          store(sum + i, __builtin_shufflevector(a, b, paired_place(I) % (2 * kLanes)...));
-          store(sum + i + kLanes, __builtin_shufflevector(a, b, paired_place(kLanes + I) % (2 * kLanes)...));
-        }(std::make_integer_sequence<int, kLanes>());
+        store(sum + i, shuffle<[](int lane) { return paired_place(lane) % (2 * kLanes); }>(a, b));
+        store(sum + i + kLanes, shuffle<[](int lane) { return paired_place(kLanes + lane) % (2 * kLanes); }>(a, b));
       }
       float total = 0;
       for (int lane = row % bundle; lane < kLanes; lane += bundle)

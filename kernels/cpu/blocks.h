@@ -4,8 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats.h"
-#include "pairs.h"
+#include "quantize.h"
 #include "tensor.h"
 
 namespace kernproof {
@@ -63,7 +62,7 @@ void with_mx_format(std::string_view scheme, Body&& body) {
 template <int Block, int Vectors, class T>
 KERNPROOF_INLINE F32 fold_magnitudes(const T* from) {
   constexpr int kElements = Vectors * sizeof(F32) / sizeof(T);
-  using Bits = std::conditional_t<sizeof(T) == 2, I16, I32>;
+  using Bits = BitsOf<T>;
   if constexpr (Vectors == 1) {
     return F32(read_unaligned<I32>(from) & (sizeof(T) == 2 ? 0x7FFF7FFF : 0x7FFFFFFF));
   } else {
@@ -85,13 +84,7 @@ KERNPROOF_INLINE F32 fold_magnitudes(const T* from) {
 // The float32 bits of the largest magnitude in each of kLanes blocks. NaN is the largest.
 template <int Block, class T>
 KERNPROOF_INLINE I32 block_amax(const T* from) {
-  const I32 folded = I32(fold_magnitudes<Block, Block * sizeof(T) / 4>(from));
-  if constexpr (sizeof(T) == 4) return folded;
-  const I32 top = max(folded >> 16, folded & 0xFFFF);
-  if constexpr (std::is_same_v<T, BFloat16>) return top << 16;
-  Half halves[kLanes];
-  write_unaligned(halves, __builtin_convertvector(top, Vector<uint16_t, kLanes>));
-  return I32(load(halves));
+  return as_float_bits<T>(I32(fold_magnitudes<Block, Block * sizeof(T) / 4>(from)));
 }
 
 // `run`, or if fewer than Count elements are left, a copy of those that is filled up with zeros.

@@ -1,9 +1,6 @@
 // One expert's matrix, plain or quantized, as the weights of a gemm `Product`.
 #pragma once
 
-#include <atomic>
-
-#include "bfloat16_dot.h"
 #include "gemm/grouped.h"
 #include "gemm/int4.h"
 #include "gemm/rows.h"
@@ -47,8 +44,8 @@ struct PlainWeights {
     for (; i < count; ++i) to[i] = i < present ? to_float(from[i * stride]) : 0.0f;
   }
 
-  void prefetch(int64_t n, int64_t start, int64_t count) const {
-    prefetch_bytes(matrix.at<T>(n, start), count * sizeof(T));
+  StoredBytes stored_bytes(int64_t n, int64_t start, int64_t count) const {
+    return {reinterpret_cast<const char*>(matrix.at<T>(n, start)), count * int64_t(sizeof(T))};
   }
 };
 
@@ -56,30 +53,21 @@ struct PlainWeights {
 // Contiguous rows of whole vectors of bfloat16.
 struct PairedWeights {
   using Arithmetic = BFloat16Pairs;
+  using Stored = BFloat16;
   static constexpr int kChunk = kLanes;
 
   Tensor matrix;
-  std::atomic<bool>& met_subnormal;
   int64_t columns = matrix.size(0), depth = matrix.size(1) / 2;
 
-  // to[k] = cells(k), a vector at a time.
-  template <class Cells>
-  KERNPROOF_INLINE void fill(float* to, int64_t count, Cells cells) const {
-    LeastBFloat16 least;
-    for (int64_t k = 0; k < count; k += kLanes) {
-      const F32 pairs = cells(k);
-      least.include(pairs), store(to + k, pairs);
-    }
-    if (least.is_below(0x1p-126f)) met_subnormal = true;
-  }
+  static KERNPROOF_INLINE F32 cells_of(const BFloat16* from) { return read_unaligned<F32>(from); }
 
   void read_weights(int64_t n, int64_t start, int64_t count, float* to) const {
     const BFloat16* const from = matrix.at<BFloat16>(n, 2 * start);
-    fill(to, count, [&](int64_t k) KERNPROOF_INLINE_LAMBDA { return read_unaligned<F32>(from + 2 * k); });
+    for (int64_t k = 0; k < count; k += kLanes) store(to + k, cells_of(from + 2 * k));
   }
 
-  void prefetch(int64_t n, int64_t start, int64_t count) const {
-    prefetch_bytes(matrix.at<BFloat16>(n, 2 * start), count * sizeof(float));
+  StoredBytes stored_bytes(int64_t n, int64_t start, int64_t count) const {
+    return {reinterpret_cast<const char*>(matrix.at<BFloat16>(n, 2 * start)), 4 * count};
   }
 };
 #endif

@@ -3,7 +3,7 @@
 
 #include <stdexcept>
 
-#include "vec/vec.h"
+#include "pairs.h"
 
 namespace kernproof {
 
@@ -12,6 +12,15 @@ struct Int8 {
 
   // For finite values that round into the range.
   static KERNPROOF_INLINE I32 encode_in_range(F32 value) { return round_to_int(value); }
+
+  // Both are for finite products below 2^22, and saturate.
+  static KERNPROOF_INLINE I16 round_bfloat16(I16 bits, F32 factor) {
+    return narrow(round_to_int(widen_half<0>(bits) * factor), round_to_int(widen_half<1>(bits) * factor));
+  }
+  template <bool>
+  static KERNPROOF_INLINE I8 encode_bfloat16(I16 a, I16 b, F32 factor) {
+    return in_order(narrow(round_bfloat16(a, factor), round_bfloat16(b, factor)));
+  }
 
   static KERNPROOF_INLINE F32 decode(I32 code) { return to_floats(code); }
 
@@ -42,6 +51,27 @@ struct MiniFloat {
     const I32 code = magnitude | ((I32(value) >> (31 - kMagnitudeBits)) & ~kMagnitudeMask);
     constexpr bool kNegativeZeroIsNan = NanCode == ~kMagnitudeMask;
     return kNegativeZeroIsNan ? code & (magnitude != 0) : code;
+  }
+
+  // The codes of two vectors of finite bfloat16 times a positive, finite factor. It rounds as above, but leaves the sign
+  // and the fields to narrower lanes.
+  template <bool Saturates>
+  static KERNPROOF_INLINE I8 encode_bfloat16(I16 a, I16 b, F32 factor) {
+    auto rounded = [&](F32 magnitude) KERNPROOF_INLINE_LAMBDA {
+      const F32 value = magnitude * factor, power = F32(max(I32(value) & 0x7F800000, splat(kSmallestNormal)));
+      // The sum's upper half is its exponent field, and its lower half counts steps.
+      const F32 sum = multiply_add(power, splat(float(1 << kDroppedBits)), value);
+      return multiply_words(I16(sum), I16(splat(1 << 16 | 1 << (7 - MantissaBits))));
+    };
+    auto words = [&](I16 bits) KERNPROOF_INLINE_LAMBDA {
+      const I16 sums = narrow(rounded(widen_half<0>(bits & 0x7FFF)), rounded(widen_half<1>(bits & 0x7FFF)));
+      return I16(sums - int16_t((kSmallestNormal >> 16) + (kDroppedBits << 7))) >> (7 - MantissaBits);
+    };
+    I8 magnitudes = narrow(words(a), words(b));
+    constexpr int kLargest = (std::bit_cast<int32_t>(kMax) - kSmallestNormal + (1 << 23)) >> kDroppedBits;
+    if constexpr (Saturates) magnitudes = I8(min(U8(magnitudes), U8{} + uint8_t(kLargest)));
+    const I8 codes = magnitudes | (narrow(a, b) & -0x80);
+    return in_order(NanCode == -0x80 ? codes & (magnitudes != 0) : codes);
   }
 
   // Saturates, infinity included. NaN becomes the NaN code.

@@ -1,5 +1,8 @@
 // fused_moe. Each expert multiplies all of its tokens at once, straight from its stored weights.
 // Intermediate values are float32, but for the factors of a bfloat16 dot product.
+#include <atomic>
+
+#include "bfloat16_dot.h"
 #include "experts.h"
 #include "export.h"
 #include "gemm/few_rows.h"
@@ -54,7 +57,7 @@ struct Step {
   int64_t x_width;
   float* to;
   int64_t to_stride, first_token;
-  std::atomic<bool>* met_subnormal;  // without it, no bfloat16 dot product is used
+  std::atomic<bool>* needs_float32;  // without it, no bfloat16 dot product is used
 
   void read(int64_t m, int64_t start, int64_t count, float* into) const {
     const int64_t present = std::min(count, x_width - start), row = is_first ? routes[m].token : m;
@@ -84,14 +87,42 @@ void multiply_by(const Expert& expert, const Step& step) {
 }
 
 #if defined(KERNPROOF_BFLOAT16_DOT)
+// It asks for float32 where a subnormal factor could matter. Looking through all weights would take as long as the
+// product, but while x is below 2^30 a lost subnormal weight shows only in a tiny sum.
 struct PairedProduct : PairedWeights, Step {
+  mutable std::vector<std::atomic<bool>> is_searched = std::vector<std::atomic<bool>>(columns);
+
   void read_x(int64_t m, int64_t start, int64_t count, float* into) const {
-    alignas(64) float values[2 * kStripDepth];
-    read(m, 2 * start, 2 * count, values);
-    fill(into, count, [&](int64_t k) KERNPROOF_INLINE_LAMBDA {
-      const auto [even, odd] = load_pairs(values + 2 * k);
-      return round_and_pair_up(even, odd);
-    });
+    LeastBFloat16 least;
+    I16 largest = {};
+    auto keep = [&](int64_t k, F32 pairs) KERNPROOF_INLINE_LAMBDA {
+      least.include(pairs), largest = max(largest, I16(pairs) & 0x7FFF), store(into + k, pairs);
+    };
+    for (int64_t k = 0; k < count; k += kLanes) {
+      if (is_first) {
+        keep(k, cells_of(x.at<BFloat16>(routes[m].token) + 2 * (start + k)));
+      } else {
+        const auto [even, odd] = load_pairs(x.at<float>(m) + 2 * (start + k));
+        keep(k, round_and_pair_up(even, odd));
+      }
+    }
+    if (least.is_below(0x1p-126f) || any_above(largest, I16{} + ((127 + 30) << 7))) *needs_float32 = true;
+  }
+
+  void finish(int64_t m, int64_t n, int64_t count, const float* sums) const {
+    for (int64_t i = 0; i < count; i += kLanes) {
+      for (uint32_t tiny = lane_bits(abs(load(sums + i)) < 0x1p-40f); tiny; tiny &= tiny - 1) {
+        if (const int64_t place = i + std::countr_zero(tiny); place < count) search(n + place);
+      }
+    }
+    Step::finish(m, n, count, sums);
+  }
+
+  void search(int64_t n) const {
+    if (is_searched[n] || is_searched[n].exchange(true)) return;
+    LeastBFloat16 least;
+    for (int64_t k = 0; k < depth; k += kLanes) least.include(cells_of(matrix.at<BFloat16>(n) + 2 * k));
+    if (least.is_below(0x1p-126f)) *needs_float32 = true;
   }
 };
 #endif
@@ -99,9 +130,10 @@ struct PairedProduct : PairedWeights, Step {
 template <class T>
 void multiply_by_plain(const Expert& expert, const Step& step) {
 #if defined(KERNPROOF_BFLOAT16_DOT)
-  if (std::is_same_v<T, BFloat16> && step.met_subnormal && step.rows > kFewRows && has_bfloat16_dot() &&
+  if (std::is_same_v<T, BFloat16> && step.needs_float32 && has_bfloat16_dot() && step.x.stride(1) == 1 &&
       expert.matrix.stride(1) == 1 && expert.matrix.size(1) % (2 * kLanes) == 0) {
-    return multiply_in_blocks(PairedProduct{{expert.matrix, *step.met_subnormal}, step});
+    const PairedProduct product{{expert.matrix}, step};
+    return step.rows < 2 * kLanes ? multiply_few_rows<6>(product) : multiply_in_blocks(product);
   }
 #endif
   if (step.rows > kFewRows || expert.matrix.stride(1) != 1) return multiply_by<PlainWeights<T>>(expert, step);
@@ -166,7 +198,7 @@ void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk
   const Tensor gated = {reinterpret_cast<char*>(gate_up.get()), DType::kFloat32, 4, 2, nullptr, strides};
   const Output output(y, std::nullopt);
 
-  const auto add_up = [&](int64_t first, int64_t count, std::atomic<bool>* met_subnormal) {
+  const auto add_up = [&](int64_t first, int64_t count, std::atomic<bool>* needs_float32) {
     parallel_for(count, hidden, [&](int64_t begin, int64_t end) {
       std::fill(&totals[begin * totals_stride], totals.get() + end * totals_stride, 0.0f);
     });
@@ -176,17 +208,17 @@ void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk
       while (end < routes.size() && routes[end].expert == index) ++end;
       const int64_t rows = end - begin;
       multiply_step(expert(w13, w13_scale, index),
-                    {true, &routes[begin], rows, x, hidden, gate_up.get(), strides[0], 0, met_subnormal});
+                    {true, &routes[begin], rows, x, hidden, gate_up.get(), strides[0], 0, needs_float32});
       gate(gate_up.get(), rows, strides[0], width);
       multiply_step(expert(w2, w2_scale, index),
-                    {false, &routes[begin], rows, gated, width, totals.get(), totals_stride, first, met_subnormal});
+                    {false, &routes[begin], rows, gated, width, totals.get(), totals_stride, first, needs_float32});
     }
   };
   for (int64_t first = 0; first < tokens; first += most) {
     const int64_t count = std::min(most, tokens - first);
-    std::atomic<bool> met_subnormal = false;
-    add_up(first, count, &met_subnormal);
-    if (met_subnormal) add_up(first, count, nullptr);
+    std::atomic<bool> needs_float32 = false;
+    add_up(first, count, &needs_float32);
+    if (needs_float32) add_up(first, count, nullptr);
     parallel_for(count, hidden, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) output.finish(first + row, 0, hidden, &totals[row * totals_stride]);
     });

@@ -12,27 +12,47 @@ void gather_blocks(Pages pages, bool has_same_dtype, const Tensor& block_table, 
                    const Tensor& out, int64_t begin, int64_t end) {
   pages.merge_heads(out);
   const int64_t columns = block_table.size(1), head_bytes = pages.width * sizeof(T);
-  const bool is_copy = has_same_dtype && pages.is_dense() && out.stride(3) == 1;
   const Copier copy(2 * out.size(0) * out.size(1) * pages.heads * head_bytes >= kStreamFrom);
   Staging<T> staging(pages.width, out.stride(3));
-  std::vector<char> scratch = pages.scratch();
+  std::vector<char> scratch = pages.scratch(), runs(pages.is_dense() ? 0 : kTokensAtOnce * pages.bytes);
+  std::vector<T> decoded(copy.streams() && !has_same_dtype ? pages.width : 0);
   for (int64_t entry = begin; entry < end; ++entry) {
     const int64_t sequence = entry / columns, column = entry % columns, first = column * pages.size;
-    const int64_t live = seq_lens.index(sequence) - first, block = live > 0 ? block_table.index(sequence, column) : 0;
-    const int64_t next_block = live > pages.size ? block_table.index(sequence, column + 1) : block;
-    for (int64_t place = 0; place < pages.size; ++place) {
+    const int64_t left = seq_lens.index(sequence) - first, live = std::clamp<int64_t>(left, 0, pages.size);
+    const int64_t block = live ? block_table.index(sequence, column) : 0;
+    const int64_t next_block = left > pages.size ? block_table.index(sequence, column + 1) : block;
+
+    // Meanwhile it fetches as many bytes from `next`.
+    auto write = [&](int64_t place, int64_t head, const char* from, const char* next) KERNPROOF_INLINE_LAMBDA {
+      T *const place_in_out = out.at<T>(sequence, first + place, head), *const to = staging.writable(place_in_out);
+      if (has_same_dtype) {
+        copy(to, from, head_bytes, next);
+      } else {
+        prefetch_bytes(next, pages.bytes);
+        decode_head(pages, {block, place, head}, from, decoded.empty() ? to : decoded.data(), scratch.data());
+        if (!decoded.empty()) copy(to, decoded.data(), head_bytes, decoded.data());
+      }
+      staging.commit(place_in_out, pages.width);
+    };
+    for (int64_t place = 0; pages.is_dense() && place < live; ++place) {
       for (int64_t head = 0; head < pages.heads; ++head) {
-        T* to = out.at<T>(sequence, first + place, head);
-        const Slot slot = {block, place, head};
         const Slot next = place + 1 < pages.size ? Slot{block, place + 1, head} : Slot{next_block, 0, head};
-        if (place >= live) {
-          std::memset(staging.writable(to), 0, head_bytes);
-        } else if (is_copy) {
-          copy(to, pages.data.at(slot), head_bytes, pages.data.at(next));
-        } else {
-          if (pages.is_dense()) prefetch_bytes(pages.data.at(next), pages.bytes);
-          read_head(pages, slot, staging.writable(to), scratch.data());
+        write(place, head, pages.data.at({block, place, head}), pages.data.at(next));
+      }
+    }
+    for (int64_t head = 0; !pages.is_dense() && head < pages.heads; ++head) {
+      const char* const next = pages.data.at(head + 1 < pages.heads ? Slot{block, 0, head + 1} : Slot{next_block, 0, 0});
+      for (int64_t place = 0; place < live; ++place) {
+        if (place % kTokensAtOnce == 0) {
+          pages.move_tokens<false>({block, place, head}, std::min<int64_t>(kTokensAtOnce, live - place), runs.data(), pages.bytes);
         }
+        write(place, head, &runs[place % kTokensAtOnce * pages.bytes], next + place * pages.bytes);
+      }
+    }
+    for (int64_t place = live; place < pages.size; ++place) {
+      for (int64_t head = 0; head < pages.heads; ++head) {
+        T* const to = out.at<T>(sequence, first + place, head);
+        std::memset(staging.writable(to), 0, head_bytes);
         staging.commit(to, pages.width);
       }
     }

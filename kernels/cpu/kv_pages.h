@@ -1,6 +1,7 @@
 // The keys or the values of a paged cache, a head of one token at a time, whatever their layout and dtype.
 #pragma once
 
+#include <array>
 #include <cctype>
 #include <optional>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "formats.h"
 #include "kv_runs.h"
+#include "kv_transpose.h"
 #include "tensor.h"
 
 namespace kernproof {
@@ -80,13 +82,17 @@ struct Pages {
   // Makes a token's heads one wide head, if they are one run both here and in the last two axes of `other`, and share
   // their scale.
   void merge_heads(const Tensor& other) {
-    const bool shares_scale = !own_scales.base && (!scale || scale->rank == 0 || scale->size(0) == 1);
+    const bool has_head_scales = own_scales.base && stored != Stored::kNvfp4;
+    const bool shares_scale = !has_head_scales && (!scale || scale->rank == 0 || scale->size(0) == 1);
     const bool is_other_dense = other.stride(other.rank - 1) == 1 && other.stride(other.rank - 2) == width;
     if (!shares_scale || !is_other_dense || !is_dense() || data.head != bytes) return;
     run_ *= heads, width *= heads, bytes *= heads, heads = 1;
   }
 
-  // Room for four bytes per element, and after it for `fetch` or `commit`.
+  // Whether a block's tokens of one head lie nearer to each other than a token's heads.
+  bool is_head_major() const { return heads > 1 && data.head > data.place; }
+
+  // Room for four bytes per element, and after it for `fetch`.
   std::vector<char> scratch() const { return std::vector<char>(4 * width + bytes); }
 
   // A head's bytes in one run: where they are, or copied to `scratch`.
@@ -96,11 +102,23 @@ struct Pages {
     return scratch + 4 * width;
   }
 
-  // Where to write a head's bytes in one run. Call `commit` when it is complete.
-  char* writable(Slot slot, char* scratch) const { return is_dense() ? data.at(slot) : scratch + 4 * width; }
-
-  void commit(Slot slot, char* scratch) const {
-    if (!is_dense()) move<true>(data.at(slot), scratch + 4 * width);
+  // Moves one head of `count` tokens of a block, from `first` on, to or from runs that are `stride` bytes apart.
+  template <bool kToCache>
+  __attribute__((noinline)) void move_tokens(Slot first, int64_t count, char* runs, int64_t stride) const {
+    char* const head = data.at(first);
+    int64_t done = 0;
+    if (tiles_ == 1 && data.place == itemsize && bytes % sizeof(I8) == 0) {
+      auto transposing = itemsize == 1 ? transpose_tokens<kToCache, uint8_t> : itemsize == 2 ? transpose_tokens<kToCache, uint16_t> : transpose_tokens<kToCache, uint32_t>;
+      done = transposing(head, element_step_, runs, stride, count, run_);
+    } else if (element_step_ == itemsize && data.place == 16 && run_ * itemsize == 16) {
+      for (; done + 4 <= count; done += 4) {
+        char *piece = head + 16 * done, *run = runs + done * stride;
+        for (int64_t left = tiles_, step = tile_step_; left > 0; --left, piece += step, run += 16) {
+          for (int i = 0; i < 4; ++i) move_bytes<kToCache, 16>(piece + 16 * i, run + i * stride);
+        }
+      }
+    }
+    for (; done < count; ++done) move<kToCache>(head + done * data.place, runs + done * stride);
   }
 
  private:
@@ -110,9 +128,7 @@ struct Pages {
   __attribute__((noinline)) void move(char* head, char* dense) const {
     auto pieces = [&]<int kBytes>(char* first, int64_t count, int64_t step) {
       char* packed = dense;
-      for (int64_t i = 0; i < count; ++i, packed += kBytes, first += step) {
-        std::memcpy(kToCache ? first : packed, kToCache ? packed : first, kBytes);
-      }
+      for (int64_t i = 0; i < count; ++i, packed += kBytes, first += step) move_bytes<kToCache, kBytes>(first, packed);
       dense = packed;
     };
     if (element_step_ == itemsize) return pieces.template operator()<16>(head, tiles_, tile_step_);
@@ -125,10 +141,9 @@ struct Pages {
   }
 };
 
-// One head, dequantized. `scratch` is that of `pages`.
+// One head, dequantized from its bytes in one run. `scratch` is that of `pages`.
 template <class To>
-void read_head(const Pages& pages, Slot slot, To* to, char* scratch) {
-  const char* from = pages.fetch(slot, scratch);
+void decode_head(const Pages& pages, Slot slot, const char* from, To* to, char* scratch) {
   const int64_t width = pages.width;
   switch (pages.stored) {
     case Stored::kFloat32: return cast_run(reinterpret_cast<const float*>(from), to, width);
@@ -145,10 +160,15 @@ void read_head(const Pages& pages, Slot slot, To* to, char* scratch) {
     codes = unpacked;
   }
   if (pages.stored == Stored::kNvfp4) {
+    static const auto kScales = [] {
+      std::array<float, 256> scales;
+      for (int code = 0; code < 256; code += kLanes) store(&scales[code], E4M3::decode(kLaneNumbers + code));
+      return scales;
+    }();
     const char* block_scales = pages.own_scales.at(slot);
     const float global_scale = pages.static_scale(slot.head);
     for (int64_t start = 0; start < width; start += kNvfp4Block) {
-      const F32 scale = E4M3::decode(splat(int32_t(*block_scales++)));
+      const float scale = kScales[uint8_t(*block_scales++)];
       convert_run(codes + start, to + start, kNvfp4Block,
                   [&](I32 code) KERNPROOF_INLINE_LAMBDA { return E2M1::decode(code) * scale * global_scale; });
     }
@@ -163,6 +183,11 @@ void read_head(const Pages& pages, Slot slot, To* to, char* scratch) {
   fp8_to_half(codes, halves, width, pages.stored == Stored::kE5M2);
   const float unit = pages.stored == Stored::kE4M3 ? kE4M3OverHalf : 1.0f;
   convert_run(halves, to, width, [&](F32 x) KERNPROOF_INLINE_LAMBDA { return x * unit * scale; });
+}
+
+template <class To>
+void read_head(const Pages& pages, Slot slot, To* to, char* scratch) {
+  decode_head(pages, slot, pages.fetch(slot, scratch), to, scratch);
 }
 
 }  // namespace kernproof

@@ -9,6 +9,9 @@
 
 namespace kernproof {
 
+// So many tokens of a block are moved at once: enough to transpose bytes.
+constexpr int kTokensAtOnce = 16;
+
 // Writes of more bytes than this would push each other out of the processor's caches anyway.
 constexpr int64_t kStreamFrom = 8 << 20;
 
@@ -42,6 +45,8 @@ class Copier {
     }
     if (done < count) std::memcpy(target + done, source + done, count - done);
   }
+
+  bool streams() const { return streams_; }
 
 #if defined(__SSE2__)
   ~Copier() { _mm_sfence(); }

@@ -1,8 +1,10 @@
 // kv_write.
+#include <span>
+
+#include "block_codes.h"
 #include "export.h"
 #include "kv_pages.h"
 #include "parallel.h"
-#include "quantize.h"
 
 namespace kernproof {
 namespace {
@@ -12,75 +14,148 @@ struct Int4 : Int8 {
   static KERNPROOF_INLINE I32 encode(F32 value) { return Int8::encode(min(splat(kMax), max(splat(-8.0f), value))); }
 };
 
-// Under the caller's scale, or under one of the head's own if the cache keeps those.
-template <class Format, class T>
-void quantize_head(const Pages& pages, Slot slot, const T* from, int8_t* codes, int64_t ahead) {
-  if (!pages.own_scales.base)
-    return quantize_saturating<Format>(from, codes, pages.width, pages.static_scale(slot.head), ahead);
-  const float scale = dynamic_scale<Format>(amax_bits(from, pages.width));
-  write_unaligned(pages.own_scales.at(slot), scale);
-  quantize_in_range<Format>(from, codes, pages.width, scale, ahead);
+// Two's complement nibbles, the low one first.
+void pack_nibbles(const int8_t* codes, char* to, int64_t bytes) {
+  auto pairs = [&](int64_t i) KERNPROOF_INLINE_LAMBDA {
+    const U16 both = read_unaligned<U16>(codes + 2 * i);
+    return I16(both << 12 >> 4 | (both & 0x0F00) << 4) >> 8;
+  };
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= bytes; i += 4 * kLanes) write_unaligned(to + i, in_order(narrow(pairs(i), pairs(i + 2 * kLanes))));
+  for (; i < bytes; ++i) to[i] = char((codes[2 * i] & 15) | codes[2 * i + 1] << 4);
 }
 
+// Writes one side of the cache, a batch of heads at a time.
 template <class T>
-void quantize_nvfp4(const Pages& pages, Slot slot, const T* from, int8_t* codes) {
-  const float global_scale = pages.static_scale(slot.head);
-  char* block_scales = pages.own_scales.at(slot);
-  for (int64_t start = 0; start < pages.width; start += kNvfp4Block) {
-    I32 top = {};
-    for (int i = 0; i < kNvfp4Block; i += kLanes) top = max(top, I32(abs(load(from + start + i))));
-    const F32 amax = F32(splat(reduce_max(top)));
-    const I32 scale_code = E4M3::encode(amax / global_scale / E2M1::kMax + amax * 0.0f);
-    const F32 scale = E4M3::decode(scale_code);
-    *block_scales++ = char(scale_code[0]);
-    convert_run(from + start, codes + start, kNvfp4Block,
-                [&](F32 x) KERNPROOF_INLINE_LAMBDA { return E2M1::encode(x / global_scale / scale) & (scale > 0.0f); });
-  }
-}
+class Writer {
+ public:
+  Writer(const Tensor& source, const Pages& pages, bool has_same_dtype)
+      : source_(source), pages_(pages), is_copy_(has_same_dtype && source.stride(2) == 1),
+        copy_(2 * source.size(0) * pages.heads * pages.bytes >= kStreamFrom) {}
 
-// The next token's head lies `ahead` bytes on.
-template <class T>
-void write_head(const Pages& pages, Slot slot, const T* from, int64_t ahead, char* scratch) {
-  char* to = pages.writable(slot, scratch);
-  int8_t* codes = reinterpret_cast<int8_t*>(pages.is_packed() ? scratch : to);
-  switch (pages.stored) {
-    case Stored::kFloat32: cast_run(from, reinterpret_cast<float*>(to), pages.width); break;
-    case Stored::kHalf: cast_run(from, reinterpret_cast<Half*>(to), pages.width); break;
-    case Stored::kBFloat16: cast_run(from, reinterpret_cast<BFloat16*>(to), pages.width); break;
-    case Stored::kInt8: quantize_head<Int8>(pages, slot, from, codes, ahead); break;
-    case Stored::kE4M3: quantize_head<E4M3>(pages, slot, from, codes, ahead); break;
-    case Stored::kE5M2:
-      quantize_saturating<E5M2>(from, codes, pages.width, pages.static_scale(slot.head), ahead);
-      break;
-    case Stored::kInt4: quantize_head<Int4>(pages, slot, from, codes, ahead); break;
-    case Stored::kNvfp4: quantize_nvfp4(pages, slot, from, codes); break;
+  // `count` tokens from `token` on go to one block, from `first` on. The tokens that come next lie `ahead` bytes on.
+  void write(int64_t token, int64_t count, Slot first, int64_t ahead) {
+    ahead_ = ahead;
+    auto add = [&](int64_t i, int64_t head, char* to) KERNPROOF_INLINE_LAMBDA {
+      const T* const from = source_.at<T>(token + i, head);
+      if (is_copy_) return copy_(to, from, pages_.bytes, reinterpret_cast<const char*>(from) + ahead);
+      batch_[held_++] = {from, to, {first.block, first.place + i, head}};
+      if (held_ == kLanes || source_.stride(2) != 1) flush();
+    };
+    auto in_cache = [&](int64_t i, int64_t head) { return pages_.data.at({first.block, first.place + i, head}); };
+    if (!pages_.is_dense()) {
+      for (; first.head < pages_.heads; ++first.head) {
+        if (is_copy_) {
+          char* const from = reinterpret_cast<char*>(source_.at<T>(token, first.head));
+          const int64_t stride = source_.stride(0) * sizeof(T);
+          for (int64_t i = 0; i < count; ++i) prefetch_ahead(from + i * stride, first.head + 1 < pages_.heads ? source_.stride(1) * sizeof(T) : ahead - first.head * source_.stride(1) * sizeof(T), pages_.bytes);
+          pages_.move_tokens<true>(first, count, from, stride);
+        } else {
+          for (int64_t i = 0; i < count; ++i) add(i, first.head, &runs_[i * pages_.bytes]);
+          flush();
+          pages_.move_tokens<true>(first, count, runs_.data(), pages_.bytes);
+        }
+      }
+    } else if (pages_.is_head_major()) {
+      for (int64_t head = 0; head < pages_.heads; ++head)
+        for (int64_t i = 0; i < count; ++i) add(i, head, in_cache(i, head));
+    } else {
+      for (int64_t i = 0; i < count; ++i)
+        for (int64_t head = 0; head < pages_.heads; ++head) add(i, head, in_cache(i, head));
+    }
   }
-  if (pages.is_packed()) {
-    for (int64_t i = 0, count = pages.bytes; i < count; ++i) to[i] = char((codes[2 * i] & 15) | codes[2 * i + 1] << 4);
+
+  void flush() {
+    if (held_ == 0) return;
+    batch_[0].from = staging_.read(batch_[0].from, pages_.width);
+    switch (pages_.stored) {
+      case Stored::kFloat32: cast<float>(); break;
+      case Stored::kHalf: cast<Half>(); break;
+      case Stored::kBFloat16: cast<BFloat16>(); break;
+      case Stored::kInt8: quantize<Int8>(); break;
+      case Stored::kE4M3: quantize<E4M3>(); break;
+      case Stored::kE5M2: quantize<E5M2>(); break;
+      case Stored::kInt4: quantize<Int4>(); break;
+      case Stored::kNvfp4: quantize_nvfp4(); break;
+    }
+    held_ = 0;
   }
-  pages.commit(slot, scratch);
-}
+
+ private:
+  struct Head {
+    const T* from;
+    char* to;
+    Slot slot;
+  };
+
+  std::span<const Head> heads() const { return {batch_, size_t(held_)}; }
+
+  template <class To>
+  void cast() const {
+    for (const Head& head : heads()) cast_run(head.from, reinterpret_cast<To*>(head.to), pages_.width);
+  }
+
+  // Under the caller's scale, or under each head's own if the cache keeps those.
+  template <class Format>
+  void quantize() {
+    constexpr bool kPacked = std::is_same_v<Format, Int4>;
+    const int64_t width = pages_.width, ahead = ahead_;
+    if (!kPacked && !pages_.own_scales.base) {
+      for (const Head& head : heads()) {
+        quantize_saturating<Format>(head.from, reinterpret_cast<int8_t*>(head.to), width, pages_.static_scale(head.slot.head), ahead);
+      }
+    } else if constexpr (!std::is_same_v<Format, E5M2>) {
+      const I32 amax = amax_bits_of_each<T>([&](int i) { return batch_[i].from; }, held_, width);
+      const F32 scales = dynamic_scales(amax, Format::kMax, false), inverses = 1.0f / scales;
+      for (int i = 0, count = held_; i < count; ++i) {
+        const Head& head = batch_[i];
+        write_unaligned(pages_.own_scales.at(head.slot), scales[i]);
+        int8_t* const codes = kPacked ? unpacked_.data() : reinterpret_cast<int8_t*>(head.to);
+        quantize_in_range<Format>(head.from, codes, width, inverses[i], ahead);
+        if (kPacked) pack_nibbles(codes, head.to, width / 2);
+      }
+    }
+  }
+
+  void quantize_nvfp4() {
+    const int64_t blocks = pages_.width / kNvfp4Block;
+    if (!block_scales_) block_scales_.emplace(blocks);
+    for (const Head& head : heads()) {
+      const Nvfp4Scaler scaler{pages_.static_scale(head.slot.head)};
+      block_scales_->measure(head.from, pages_.width, scaler);
+      encode_row<E2M1, kNvfp4Block>(head.from, reinterpret_cast<int8_t*>(head.to), pages_.width,
+                                    block_scales_->inverses.data(), scaler.boost, ahead_);
+      std::memcpy(pages_.own_scales.at(head.slot), block_scales_->codes.data(), blocks);
+    }
+  }
+
+  const Tensor& source_;
+  const Pages pages_;
+  const bool is_copy_;
+  const Copier copy_;
+  Staging<T> staging_{pages_.width, source_.stride(2)};
+  std::vector<char> runs_ = std::vector<char>(pages_.is_dense() || is_copy_ ? 0 : kTokensAtOnce * pages_.bytes);
+  std::vector<int8_t> unpacked_ = std::vector<int8_t>(pages_.stored == Stored::kInt4 ? pages_.width : 0);
+  std::optional<RowScales> block_scales_;
+  Head batch_[kLanes];
+  int held_ = 0;
+  int64_t ahead_ = 0;
+};
 
 template <class T>
 void write_tokens(const Tensor& source, Pages pages, bool has_same_dtype, const Tensor& slots, int64_t begin,
                   int64_t end) {
   pages.merge_heads(source);
-  const bool is_copy = has_same_dtype && pages.is_dense() && source.stride(2) == 1;
-  const Copier copy(2 * source.size(0) * pages.heads * pages.bytes >= kStreamFrom);
-  Staging<T> staging(pages.width, source.stride(2));
-  std::vector<char> scratch = is_copy ? std::vector<char>() : pages.scratch();
-  for (int64_t token = begin; token < end; ++token) {
-    const int64_t number = slots.index(token);
+  Writer<T> writer(source, pages, has_same_dtype);
+  const int64_t most = pages.is_dense() && !pages.is_head_major() ? 2 : kTokensAtOnce;
+  for (int64_t token = begin, count; token < end; token += count) {
+    const int64_t number = slots.index(token), place = number % pages.size;
+    count = 1;
     if (number < 0) continue;
-    for (Slot slot = {number / pages.size, number % pages.size, 0}; slot.head < pages.heads; ++slot.head) {
-      const T *from = source.at<T>(token, slot.head), *next = source.at<T>(std::min(token + 1, end - 1), slot.head);
-      if (is_copy) {
-        copy(pages.data.at(slot), from, pages.bytes, next);
-      } else {
-        write_head(pages, slot, staging.read(from, pages.width), (next - from) * int64_t(sizeof(T)), scratch.data());
-      }
-    }
+    while (count < std::min({most, end - token, pages.size - place}) && slots.index(token + count) == number + count) ++count;
+    writer.write(token, count, {number / pages.size, place, 0}, std::max<int64_t>(count, 2) * source.stride(0) * sizeof(T));
   }
+  writer.flush();
 }
 
 void kv_write(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Tensor slots,

@@ -58,6 +58,9 @@ struct Int4Codes {
   KERNPROOF_INLINE float scale(int64_t n, int64_t index) const {
     return float_at(scales_, n * scale_strides_[0] + index * scale_strides_[1]);
   }
+  KERNPROOF_INLINE void read_scales(int64_t n, int64_t index, int64_t count, float* to) const {
+    read_floats(scales_, n * scale_strides_[0] + index * scale_strides_[1], scale_strides_[1], count, to);
+  }
 
   Tensor matrix;
   int64_t width, group_size;
@@ -108,6 +111,30 @@ struct PairedProduct : GroupedWeights<Int4Pairs<Codes>>, Output {
   void read_x(int64_t m, int64_t start, int64_t count, float* to) const {
     const BFloat16* const from = x.at<BFloat16>(m, 2 * start);
     for (int64_t k = 0; k < count; k += Codes / 2) Int4PairDecoder<Codes>::reorder(from + 2 * k, to + k);
+  }
+
+  // Where a group is one chunk, finding each scale by itself would take longer than the products.
+  template <int Rows>
+  KERNPROOF_INLINE void dot(int64_t n, int64_t start, int64_t count, const float* cells, F32 (&sums)[Rows]) const {
+    constexpr int kChunk = Codes / 2;
+    const Int4Pairs<Codes> codes = this->weights;
+    if (codes.group_size != kChunk) return GroupedWeights<Int4Pairs<Codes>>::template dot<Rows>(n, start, count, cells, sums);
+    float scales[kStreamSpan<Rows> / kChunk];
+    const int64_t first = start / kChunk, groups = count / kChunk, ahead = stream_lookahead(codes.matrix.stride(0));
+    codes.read_scales(n, first, groups, scales);
+    const char* bytes = codes.matrix.template at<char>(n) + start;
+    for (int64_t i = 0; i < groups; ++i, bytes += kChunk, cells += kChunk) {
+      __builtin_prefetch(bytes + ahead);
+      F32 values[Codes / 32];
+      Int4PairDecoder<Codes>(codes.zero_point(n, first + i)).decode(bytes, values);
+      unrolled<Rows>([&](auto row) KERNPROOF_INLINE_LAMBDA {
+        F32 sum = {};
+        unrolled<Codes / 32>([&](auto v) KERNPROOF_INLINE_LAMBDA {
+          sum = dot_bfloat16(sum, values[v], load(cells + row * kStreamSpan<Rows> + v * kLanes));
+        });
+        sums[row] = multiply_add(sum, splat(scales[i]), sums[row]);
+      });
+    }
   }
 };
 

@@ -12,9 +12,7 @@ struct Pairs {
 // Every other lane of a and then of b, from lane `Start`.
 template <int Start>
 KERNPROOF_INLINE F32 every_other(F32 a, F32 b) {
-  return [&]<int... I>(std::integer_sequence<int, I...>) KERNPROOF_INLINE_LAMBDA {
-    return __builtin_shufflevector(a, b, (2 * I + Start)...);
-  }(std::make_integer_sequence<int, kLanes>());
+  return shuffle<[](int lane) { return 2 * lane + Start; }>(a, b);
 }
 
 // Lane i holds the elements 2i and 2i + 1.
@@ -34,6 +32,12 @@ KERNPROOF_INLINE Pairs load_pairs(const T* from) {
 KERNPROOF_INLINE void store_pairs(BFloat16* to, Pairs pairs) {
   auto rounded = [](F32 value) KERNPROOF_INLINE_LAMBDA { return U32(value) + 0x7FFF + (U32(value) >> 16 & 1); };
   write_unaligned(to, rounded(pairs.first) >> 16 | (rounded(pairs.second) & 0xFFFF0000));
+}
+
+// The first or second half of some bfloat16, in the order that `narrow` undoes.
+template <int Half>
+KERNPROOF_INLINE F32 widen_half(I16 bits) {
+  return F32(interleave<Half>(I16{}, bits));
 }
 
 // Fetches the `bytes` that lie `ahead` bytes after `from`, which need not exist.

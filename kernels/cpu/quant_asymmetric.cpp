@@ -25,7 +25,15 @@ void quant_int8_asymmetric(Tensor x, std::optional<Tensor> scale, std::optional<
       const I32 shift = splat(grid.zero_point);
       if (!is_static && std::isfinite(grid.scale)) {
         // Nothing is far out of range, but the rounded zero point can move either end a step beyond it.
-        return encode_run(run, to, count, ahead, [&](F32 value) KERNPROOF_INLINE_LAMBDA {
+        int64_t i = 0;
+        for (; std::is_same_v<T, BFloat16> && i + 4 * kLanes <= count; i += 4 * kLanes) {
+          prefetch_ahead(run + i, ahead, 4 * kLanes * sizeof(T));
+          auto words = [&](const T* from) KERNPROOF_INLINE_LAMBDA {
+            return Int8::round_bfloat16(read_unaligned<I16>(from), inverse) + int16_t(grid.zero_point);
+          };
+          write_unaligned(to + i, in_order(narrow(words(run + i), words(run + i + 2 * kLanes))));
+        }
+        return encode_run(run + i, to + i, count - i, ahead, [&](F32 value) KERNPROOF_INLINE_LAMBDA {
           return min(max(round_to_int(value * inverse) + shift, splat(-128)), splat(127));
         });
       }

@@ -1,58 +1,10 @@
 // quant_nvfp4 and quant_mx.
-#include "blocks.h"
+#include "block_codes.h"
 #include "export.h"
 #include "parallel.h"
 
 namespace kernproof {
 namespace {
-
-// The e2m1 code of a magnitude times `boost`, in the low three bits. Codes rise by 2, 1, 1/2 and 0 per unit of value,
-// so a code is the least of four lines; adding 2^23 rounds each to nearest even.
-KERNPROOF_INLINE U32 e2m1_magnitude(F32 magnitude, float boost) {
-  auto line = [&](float slope, float start) KERNPROOF_INLINE_LAMBDA {
-    return I32(multiply_add(magnitude, splat(slope * boost), splat(0x1p23f + start)));
-  };
-  return U32(min(min(line(2, 0), line(1, 2)), min(line(0.5f, 4), I32(splat(0x1p23f + 7)))));
-}
-
-// kLanes bytes of codes, from the elements that start at `start`.
-template <class Format, int Block, class T>
-KERNPROOF_INLINE I32 encode_bytes(const T* from, int start, const float* inverses, float boost) {
-  F32 inverse = splat(inverses[start / Block]);
-  if constexpr (std::is_same_v<Format, E2M1>) {
-    if constexpr (2 * kLanes > Block) {
-      inverse = [&]<int... I>(std::integer_sequence<int, I...>) KERNPROOF_INLINE_LAMBDA {
-        return __builtin_shufflevector(inverse, splat(inverses[start / Block + 1]),
-                                       (2 * I < Block ? I : I + kLanes)...);
-      }(std::make_integer_sequence<int, kLanes>());
-    }
-    const auto [low, high] = load_pairs(from + start);
-    const U32 both = e2m1_magnitude(abs(low) * inverse, boost) | e2m1_magnitude(abs(high) * inverse, boost) << 4;
-    return I32(both & 0x77) | (I32(low) >> 28 & 8) | (I32(high) >> 24 & ~0x7F);
-  } else {
-    return Format::encode_in_range(min(max(load(from + start) * inverse, splat(-Format::kMax)), splat(Format::kMax)));
-  }
-}
-
-template <class Format, int Block, class T>
-void encode_row(const T* run, int8_t* codes, int64_t width, const float* inverses, float boost, int64_t ahead) {
-  constexpr int kPerByte = std::is_same_v<Format, E2M1> ? 2 : 1, kQuarter = kLanes * kPerByte, kStep = 4 * kQuarter;
-  T copy[kStep];
-  for (int64_t i = 0; i < width; i += kStep) {
-    prefetch_ahead(run + i, ahead, sizeof copy);
-    const T* from = padded_if_short(run + i, width - i, copy);
-    auto quarter = [&](int which) KERNPROOF_INLINE_LAMBDA {
-      return encode_bytes<Format, Block>(from, which * kQuarter, inverses + size_t(i) / Block, boost);
-    };
-    const I8 bytes = pack_bytes(quarter(0), quarter(1), quarter(2), quarter(3));
-    if (i + kStep <= width) [[likely]] {
-      write_unaligned(codes + size_t(i) / kPerByte, bytes);
-    } else {
-      const I8 last = bytes;
-      std::memcpy(codes + i / kPerByte, &last, (width - i) / kPerByte);
-    }
-  }
-}
 
 void write_scales(const int8_t* codes, const Tensor& scales, int64_t row, bool tiled) {
   const int64_t columns = scales.size(1), stride = scales.stride(1), piece = tiled ? 4 : columns;

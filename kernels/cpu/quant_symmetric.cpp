@@ -13,29 +13,41 @@ struct Quantizer {
   bool power_of_two;
   int64_t height = x.size(0), width = x.size(1), groups = scales.size(1);
 
-  // Calls body(row, group, its elements, its codes, bytes to the elements that come next) for every row of a group.
+  // Calls body(row, its elements, its codes, bytes to the elements that come next) for every row.
   template <class Body>
-  void for_each_run(Body body) const {
+  void for_each_row(Body body) const {
     parallel_for(height, width, [&](int64_t begin, int64_t end) {
       Staging<T> input(width, x.stride(1));
       Staging<int8_t> output(width, codes.stride(1));
       const int64_t row_bytes = x.stride(0) * sizeof(T);
       const int64_t ahead = row_bytes * std::max<int64_t>(1, 2048 / std::max<int64_t>(width, 1));
       for (int64_t row = begin; row < end; ++row) {
-        const T* from = input.read(x.at<T>(row), width);
-        int8_t* to = output.writable(codes.at<int8_t>(row));
-        for (int64_t group = 0; group < groups; ++group)
-          body(row, group, from + group * group_size, to + group * group_size, ahead);
+        body(row, input.read(x.at<T>(row), width), output.writable(codes.at<int8_t>(row)), ahead);
         output.commit(codes.at<int8_t>(row), width);
       }
     });
   }
 
+  void whole_rows() const {
+    for_each_row([&](int64_t row, const T* run, int8_t* to, int64_t ahead) KERNPROOF_INLINE_LAMBDA {
+      const float scale = *scales.at<float>(row) = dynamic_scale<Format>(amax_bits(run, width), power_of_two);
+      quantize_in_range<Format>(run, to, width, 1.0f / scale, ahead);
+    });
+  }
+
   void within_rows() const {
-    for_each_run([&](int64_t row, int64_t group, const T* run, int8_t* to, int64_t ahead) KERNPROOF_INLINE_LAMBDA {
-      const float scale = *scales.at<float>(row, group) =
-          dynamic_scale<Format>(amax_bits(run, group_size), power_of_two);
-      quantize_in_range<Format>(run, to, group_size, scale, ahead);
+    for_each_row([&](int64_t row, const T* run, int8_t* to, int64_t ahead) KERNPROOF_INLINE_LAMBDA {
+      const int64_t size = group_size, stride = scales.stride(1);
+      for (int64_t first = 0; first < groups; first += kLanes, run += kLanes * size, to += kLanes * size) {
+        const int count = std::min<int64_t>(kLanes, groups - first);
+        const I32 amax = amax_bits_of_each<T>([&](int i) { return run + i * size; }, count, size);
+        const F32 steps = dynamic_scales(amax, Format::kMax, power_of_two), inverses = 1.0f / steps;
+        float* const stored = scales.at<float>(row, first);
+        for (int i = 0; i < count; ++i) {
+          stored[i * stride] = steps[i];
+          quantize_in_range<Format>(run + i * size, to + i * size, size, inverses[i], ahead);
+        }
+      }
     });
   }
 
@@ -60,7 +72,7 @@ struct Quantizer {
         for (int64_t row = top; row < bottom; ++row) {
           int8_t* to = codes.at<int8_t>(row, group * group_size);
           const T* run = input.read(x.at<T>(row, group * group_size), group_size);
-          quantize_in_range<Format>(run, output.writable(to), group_size, scale, group_size * sizeof(T));
+          quantize_in_range<Format>(run, output.writable(to), group_size, 1.0f / scale, group_size * sizeof(T));
           output.commit(to, group_size);
         }
       }
@@ -76,8 +88,8 @@ struct Quantizer {
       top = max(top, share);
     });
     const float scale = *scales.at<float>() = dynamic_scale<Format>(top, power_of_two);
-    for_each_run([&](int64_t, int64_t, const T* run, int8_t* to, int64_t ahead) {
-      quantize_in_range<Format>(run, to, width, scale, ahead);
+    for_each_row([&](int64_t, const T* run, int8_t* to, int64_t ahead) {
+      quantize_in_range<Format>(run, to, width, 1.0f / scale, ahead);
     });
   }
 
@@ -86,8 +98,9 @@ struct Quantizer {
       for (int64_t group = 0; group < groups; ++group)
         *scales.at<float>(row, group) = scale.broadcast<float>(row, group);
     }
-    for_each_run([&](int64_t row, int64_t group, const T* run, int8_t* to, int64_t ahead) {
-      quantize_saturating<Format>(run, to, group_size, *scales.at<float>(row / group_rows, group), ahead);
+    for_each_row([&](int64_t row, const T* run, int8_t* to, int64_t ahead) {
+      for (int64_t group = 0; group < groups; ++group, run += group_size, to += group_size)
+        quantize_saturating<Format>(run, to, group_size, *scales.at<float>(row / group_rows, group), ahead);
     });
   }
 };
@@ -100,7 +113,8 @@ void quantize(const Tensor& x, const std::optional<Tensor>& scale, std::optional
         x, codes, scales, per_tensor ? x.size(0) : group_rows, group_size.value_or(x.size(1)), power_of_two};
     if (scale) return quantizer.with_static(*scale);
     if (per_tensor) return quantizer.whole_tensor();
-    return group_rows == 1 ? quantizer.within_rows() : quantizer.in_blocks();
+    if (group_rows > 1) return quantizer.in_blocks();
+    return scales.size(1) == 1 ? quantizer.whole_rows() : quantizer.within_rows();
   });
 }
 

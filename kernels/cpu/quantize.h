@@ -9,42 +9,71 @@
 
 namespace kernproof {
 
+// Each lane's largest magnitude of type T, as the bits of a float32.
+template <class T>
+KERNPROOF_INLINE I32 as_float_bits(I32 magnitudes) {
+  if constexpr (sizeof(T) == 4) return magnitudes;
+  const I32 top = max(magnitudes >> 16, magnitudes & 0xFFFF);
+  if constexpr (std::is_same_v<T, BFloat16>) return top << 16;
+  Half halves[kLanes];
+  write_unaligned(halves, __builtin_convertvector(top, Vector<uint16_t, kLanes>));
+  return I32(load(halves));
+}
+
 // The float32 bits of the largest in a vector full of magnitudes of type T.
 template <class T>
 KERNPROOF_INLINE int32_t largest_bits(I32 magnitudes) {
-  if constexpr (sizeof(T) == 2) {
-    const uint16_t bits = reduce_max(max(magnitudes >> 16, magnitudes & 0xFFFF));
-    return std::is_same_v<T, BFloat16> ? bits << 16 : std::bit_cast<int32_t>(to_float(T{bits}));
-  } else {
-    return reduce_max(magnitudes);
-  }
+  return reduce_max(as_float_bits<T>(magnitudes));
 }
 
-// The bits of the largest magnitude, as a float32. As integers, magnitudes order with NaN on top, so it shows.
 template <class T>
-KERNPROOF_INLINE int32_t amax_bits(const T* run, int64_t count) {
-  using Bits = std::conditional_t<sizeof(T) == 2, I16, I32>;
+using BitsOf = std::conditional_t<sizeof(T) == 2, I16, I32>;
+
+// A vector of magnitudes that has the run's largest. As integers, magnitudes order with NaN on top, so it shows.
+template <class T>
+KERNPROOF_INLINE I32 top_magnitudes(const T* run, int64_t count) {
+  using Bits = BitsOf<T>;
   constexpr int64_t kStep = sizeof(Bits) / sizeof(T);
   constexpr auto kMagnitude = std::numeric_limits<std::remove_cvref_t<decltype(Bits{}[0])>>::max();
   auto magnitudes = [&](const T* from) KERNPROOF_INLINE_LAMBDA { return read_unaligned<Bits>(from) & kMagnitude; };
 
   Bits top = {};
   if (count >= kStep) {
-    // The last vector overlaps the one before it, which a maximum does not mind.
-    top = magnitudes(run + count - kStep);
     int64_t i = 0;
     for (; i + 4 * kStep <= count; i += 4 * kStep) {
       const T* from = run + i;
       top = max(top, max(max(magnitudes(from), magnitudes(from + kStep)),
                          max(magnitudes(from + 2 * kStep), magnitudes(from + 3 * kStep))));
     }
-    for (; i + kStep < count; i += kStep) top = max(top, magnitudes(run + i));
+    // The last vector overlaps the one before it, which a maximum does not mind.
+    for (; i < count; i += kStep) top = max(top, magnitudes(run + min(i, count - kStep)));
   } else {
     T padded[kStep] = {};
     std::memcpy(padded, run, count * sizeof(T));
     top = magnitudes(padded);
   }
-  return largest_bits<T>(I32(top));
+  return I32(top);
+}
+
+// The bits of the largest magnitude, as a float32.
+template <class T>
+KERNPROOF_INLINE int32_t amax_bits(const T* run, int64_t count) {
+  return largest_bits<T>(top_magnitudes(run, count));
+}
+
+// The same for up to kLanes runs, which start at run_at(0), run_at(1) and so on. Short runs share the cost of folding.
+template <class T, class RunAt>
+KERNPROOF_INLINE I32 amax_bits_of_each(RunAt run_at, int runs, int64_t count) {
+  I32 tops[kLanes];
+  for (int i = 0; i < kLanes; ++i) tops[i] = i < runs ? top_magnitudes<T>(run_at(i), count) : I32{};
+  return as_float_bits<T>(
+      reduce_each(tops, [](I32 a, I32 b) KERNPROOF_INLINE_LAMBDA { return I32(max(BitsOf<T>(a), BitsOf<T>(b))); }));
+}
+
+KERNPROOF_INLINE F32 dynamic_scales(I32 amax_bits, float largest_code, bool power_of_two) {
+  const F32 scales = max(splat(std::numeric_limits<float>::min()), F32(amax_bits) / largest_code);
+  if (!power_of_two) return scales;
+  return I32(abs(scales)) < 0x7F800000 ? F32((U32(scales) + 0x7FFFFF) & 0x7F800000) : scales;
 }
 
 KERNPROOF_INLINE float dynamic_scale(int32_t amax_bits, float largest_code, bool power_of_two) {
@@ -75,20 +104,48 @@ KERNPROOF_INLINE void encode_run(const T* run, int8_t* codes, int64_t count, int
 
 // Under any scale. An infinite input gets the NaN code, where the format has one.
 template <class Format, class T>
-void quantize_saturating(const T* run, int8_t* codes, int64_t count, float scale, int64_t ahead = 0) {
-  const F32 inverse = splat(1.0f / scale);
+__attribute__((noinline)) void quantize_anything(const T* run, int8_t* codes, int64_t count, float inverse,
+                                                 int64_t ahead) {
   encode_run(run, codes, count, ahead, [&](F32 x) KERNPROOF_INLINE_LAMBDA {
-    return Format::encode(std::is_same_v<Format, Int8> ? x * inverse : multiply_add(x, inverse, x * 0.0f));
+    return Format::encode(std::is_same_v<Format, Int8> ? x * inverse : multiply_add(x, splat(inverse), x * 0.0f));
   });
+}
+
+template <class Format, class T>
+KERNPROOF_INLINE void quantize_saturating(const T* run, int8_t* codes, int64_t count, float scale, int64_t ahead = 0) {
+  const float inverse = 1.0f / scale;
+  int64_t i = 0;
+  if constexpr (std::is_same_v<T, BFloat16> && Format::kMax > 7) {
+    // Steps with no NaN, no inf and nothing very large take the short way.
+    const I16 limit = I16{} + int16_t(std::bit_cast<int32_t>(min(scale * 0x1p20f, 0x1p127f)) >> 16);
+    for (; inverse > 0 && std::isfinite(inverse) && i + 4 * kLanes <= count; i += 4 * kLanes) {
+      prefetch_ahead(run + i, ahead, 4 * kLanes * sizeof(T));
+      const I16 a = read_unaligned<I16>(run + i), b = read_unaligned<I16>(run + i + 2 * kLanes);
+      if (any_above(max(a & 0x7FFF, b & 0x7FFF), limit)) [[unlikely]] {
+        quantize_anything<Format>(run + i, codes + i, 4 * kLanes, inverse, 0);
+      } else {
+        write_unaligned(codes + i, Format::template encode_bfloat16<true>(a, b, splat(inverse)));
+      }
+    }
+  }
+  if (i < count) quantize_anything<Format>(run + i, codes + i, count - i, inverse, ahead);
 }
 
 // Under a scale that came from the run's own amax, so that nothing finite needs clamping.
 template <class Format, class T>
-KERNPROOF_INLINE void quantize_in_range(const T* run, int8_t* codes, int64_t count, float scale, int64_t ahead = 0) {
-  if (!std::isfinite(scale)) [[unlikely]]
-    return quantize_saturating<Format>(run, codes, count, scale);
-  const F32 inverse = splat(1.0f / scale);
-  encode_run(run, codes, count, ahead,
+KERNPROOF_INLINE void quantize_in_range(const T* run, int8_t* codes, int64_t count, float inverse, int64_t ahead = 0) {
+  if (!(inverse > 0)) [[unlikely]]
+    return quantize_anything<Format>(run, codes, count, inverse, 0);
+  int64_t i = 0;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+      prefetch_ahead(run + i, ahead, 4 * kLanes * sizeof(T));
+      const I16 a = read_unaligned<I16>(run + i), b = read_unaligned<I16>(run + i + 2 * kLanes);
+      write_unaligned(codes + i, Format::template encode_bfloat16<false>(a, b, splat(inverse)));
+    }
+    if (i == count) return;
+  }
+  encode_run(run + i, codes + i, count - i, ahead,
              [&](F32 x) KERNPROOF_INLINE_LAMBDA { return Format::encode_in_range(x * inverse); });
 }
 

@@ -7,7 +7,6 @@ namespace kernproof {
 namespace {
 
 using gemm::transpose;
-using gemm::unrolled;
 
 // A thread works on kRows rows of the result at a time: 64 bytes of a row of AWQ's, so whole cache lines.
 constexpr int kRows = 128;

@@ -1,8 +1,8 @@
 // scaled_mm_fp8.
 #include <cmath>
 
-#include "bfloat16_dot.h"
 #include "export.h"
+#include "formats.h"
 #include "gemm/grouped.h"
 #include "gemm/rows.h"
 
@@ -103,20 +103,35 @@ struct Fp8Pairs : Fp8Codes {
   using Arithmetic = BFloat16Pairs;
   static constexpr int kChunk = Fp8Codes::kChunk / 2;
 
-  struct Group {
-    AsHalf format;
-    static constexpr float scale = 1;
+  // The low and the high bytes of the 128 magnitudes.
+  struct Tables {
+    U8 low[2], high[2];
+  };
+
+  struct Group : Tables {
+    F32 scale;
 
     KERNPROOF_INLINE void decode(const void* bytes, F32 (&cells)[2]) const {
-      F32 values[4];
-      Fp8Codes::Group{format, {}}.decode(bytes, values);
-      cells[0] = pair_up(values[0], values[2]), cells[1] = pair_up(values[1], values[3]);
+      const U8 codes = read_unaligned<U8>(bytes);
+      const U8 lows = look_up_bytes(low[0], low[1], codes), highs = look_up_bytes(high[0], high[1], codes) | (codes & 0x80);
+      cells[0] = F32(interleave<0>(lows, highs)), cells[1] = F32(interleave<1>(lows, highs));
     }
   };
 
-  Fp8Pairs(const Fp8Codes& codes, int64_t size) : Fp8Codes(codes) { width /= 2, group_size = size / 2; }
+  Fp8Pairs(const Fp8Codes& codes, int64_t size) : Fp8Codes(codes) {
+    width /= 2, group_size = size / 2, format_.factor = 1;
+    uint8_t low[128], high[128];
+    for (int code = 0; code < 128; code += kLanes) {
+      const I32 bits = I32(matrix.dtype == DType::kE5M2 ? E5M2::decode(kLaneNumbers + code) : E4M3::decode(kLaneNumbers + code));
+      for (int i = 0; i < kLanes; ++i) low[code + i] = bits[i] >> 16, high[code + i] = bits[i] >> 24 & 0x7F;
+    }
+    std::memcpy(tables_.low, low, sizeof low), std::memcpy(tables_.high, high, sizeof high);
+  }
 
-  KERNPROOF_INLINE Group group(int64_t, int64_t) const { return {format_}; }
+  KERNPROOF_INLINE Group group(int64_t n, int64_t index) const { return {tables_, splat(scale(n, index))}; }
+
+ private:
+  Tables tables_;
 };
 
 struct PairedProduct : GroupedWeights<Fp8Pairs>, Output {
@@ -124,11 +139,19 @@ struct PairedProduct : GroupedWeights<Fp8Pairs>, Output {
   int64_t rows = x.matrix.size(0);
 
   void read_x(int64_t m, int64_t start, int64_t count, float* to) const { read_groups(x, m, start, count, to); }
-  float x_scale(int64_t m, int64_t index) const { return x.scale(m, index); }
+  KERNPROOF_INLINE float x_scale(int64_t m, int64_t index) const { return x.scale(m, index); }
+
+  template <int Rows>
+  KERNPROOF_INLINE void dot(int64_t n, int64_t start, int64_t count, const float* cells, F32 (&sums)[Rows]) const {
+    dot_scaled<Rows>(n, start, count, cells, sums, [&](F32 sum, int64_t row, int64_t index) KERNPROOF_INLINE_LAMBDA {
+      return sum * x_scale(std::min(row, rows - 1), index);
+    });
+  }
 };
 
 // Sums are scaled by one scale after the other, which a huge one could overflow on the way.
 bool can_pair(const Fp8Codes& codes, const Tensor& scales) {
+  if (codes.matrix.dtype == DType::kE4M3Fnuz) return false;  // its NaN has no magnitude
   if (codes.matrix.stride(1) != 1 || codes.group_size % Fp8Codes::kChunk) return false;
   const int64_t rows = scales.rank == 2 ? scales.size(0) : 1, columns = scales.rank == 2 ? scales.size(1) : 1;
   bool is_ordinary = true;
@@ -143,9 +166,9 @@ void scaled_mm_fp8(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, std::opti
                    int64_t group_rows, std::optional<Tensor> bias, DType, Tensor y) {
   const Fp8Codes x(a, scale_a, group_size, 1), weights(b, scale_b, group_size, group_rows);
 #if defined(KERNPROOF_BFLOAT16_DOT)
-  if (a.size(0) > kMostStreamedRows && has_bfloat16_dot() && can_pair(x, scale_a) && can_pair(weights, scale_b)) {
+  if (has_bfloat16_dot() && can_pair(x, scale_a) && can_pair(weights, scale_b)) {
     const int64_t size = std::min(x.group_size, weights.group_size);
-    return multiply_in_blocks(PairedProduct{{Fp8Pairs(weights, size)}, {y, bias}, Fp8Pairs(x, size)});
+    return multiply(PairedProduct{{Fp8Pairs(weights, size)}, {y, bias}, Fp8Pairs(x, size)});
   }
 #endif
   multiply(Fp8Product{{weights}, {y, bias}, x});

@@ -74,8 +74,8 @@ struct Int8Product {
     });
   }
 
-  void prefetch(int64_t n, int64_t start, int64_t count) const {
-    prefetch_bytes(b.at<int8_t>(n, start * kPerCell), count * kPerCell);
+  StoredBytes stored_bytes(int64_t n, int64_t start, int64_t count) const {
+    return {b.at<char>(n, start * kPerCell), count * kPerCell};
   }
 
   template <int Rows>

@@ -5,20 +5,23 @@
 //   cells_of(from)           a vector of cells from them
 #pragma once
 
+#include <functional>
+
 #include "gemm/multiply.h"
 
 namespace kernproof::gemm {
 
 // sums[row * sums_stride + i] = x[row] . weights[i]. The rows of x are padded with zeros to whole vectors.
-// Meanwhile it fetches `fetch_step` bytes from `next` on for each vector.
-template <int Rows, int Columns, class Product, class T = Product::Stored, class Cell = Product::Arithmetic::Cell>
-void dot_block(const T* const (&weights)[Columns], int64_t width, const char* next, int64_t fetch_step, const Cell* x,
+// Meanwhile it fetches, from `next` on, a `Share`th as many bytes as it reads.
+template <int Rows, int Columns, int Share, class Product, class T = Product::Stored, class Cell = Product::Arithmetic::Cell>
+void dot_block(const T* const (&weights)[Columns], int64_t width, const char* next, const Cell* x,
                int64_t x_stride, Cell* sums, int64_t sums_stride) {
   using Arithmetic = Product::Arithmetic;
   using Sums = Arithmetic::Sums;
   constexpr int kStep = kLanes * Arithmetic::kPerCell;
-  Sums partial[Rows * Columns];
-  unrolled<Rows * Columns>([&](auto i) KERNPROOF_INLINE_LAMBDA { partial[i] = Sums{}; });
+  constexpr int kFetched = Columns * kStep * sizeof(T) / Share, kSums = round_up(Rows * Columns, kLanes);
+  Sums partial[kSums];
+  unrolled<kSums>([&](auto i) KERNPROOF_INLINE_LAMBDA { partial[i] = Sums{}; });
   const auto step = [&](auto read) KERNPROOF_INLINE_LAMBDA {
     Sums values[Columns];
     unrolled<Columns>([&](auto i) KERNPROOF_INLINE_LAMBDA { values[i] = read(i); });
@@ -37,14 +40,14 @@ void dot_block(const T* const (&weights)[Columns], int64_t width, const char* ne
     std::fill(std::copy(weights[i] + whole, weights[i] + width, tails[i]), tails[i] + kStep, T{});
   }
 #pragma GCC unroll 1
-  for (int64_t k = 0; k < whole; k += kStep, x += kLanes, next += fetch_step) {
-    for (int64_t line = 0; line < fetch_step; line += 64) __builtin_prefetch(next + line, 0, 2);
+  for (int64_t k = 0; k < whole; k += kStep, x += kLanes, next += kFetched) {
+    for (int64_t line = 0; line < kFetched; line += 64) __builtin_prefetch(next + line, 0, 2);
     step([&](int i) KERNPROOF_INLINE_LAMBDA { return Product::cells_of(weights[i] + k); });
   }
   if (whole < width) step([&](int i) KERNPROOF_INLINE_LAMBDA { return Product::cells_of(tails[i]); });
-  unrolled<Rows * Columns>([&](auto i) KERNPROOF_INLINE_LAMBDA {
-    sums[i / Columns * sums_stride + i % Columns] = reduce_add(partial[i]);
-  });
+  Cell totals[kSums];
+  unrolled<kSums / kLanes>([&](auto v) KERNPROOF_INLINE_LAMBDA { store(totals + v * kLanes, reduce_each(partial + v * kLanes, std::plus())); });
+  for (int row = 0; row < Rows; ++row) std::memcpy(sums + row * sums_stride, totals + row * Columns, Columns * sizeof(Cell));
 }
 
 template <int Columns, class Product>
@@ -52,15 +55,12 @@ void multiply_few_rows(const Product& product) {
   using T = Product::Stored;
   using Arithmetic = Product::Arithmetic;
   using Cell = Arithmetic::Cell;
-  constexpr decltype(&dot_block<1, Columns, Product>) kBlocks[] = {
-      dot_block<1, Columns, Product>, dot_block<2, Columns, Product>, dot_block<3, Columns, Product>,
-      dot_block<4, Columns, Product>};
+  using Block = decltype(&dot_block<1, Columns, 1, Product>);
+  constexpr Block kBlocks[] = {dot_block<1, Columns, 1, Product>, dot_block<2, Columns, 1, Product>,
+                               dot_block<3, Columns, 1, Product>, dot_block<4, Columns, 1, Product>};
   const Tensor& matrix = product.matrix;
   const int64_t rows = product.rows, x_stride = product.depth + 16;
-  const int64_t passes = ceil_div(rows, 4), at_once = ceil_div(rows, passes);
-  // The passes over some weight rows share the fetching of the next ones, in address order and at an even pace.
-  const int64_t ahead = Columns * matrix.stride(0) * sizeof(T), pass_bytes = ahead / passes;
-  const int64_t fetch_step = Columns * kLanes * Arithmetic::kPerCell * sizeof(T) / passes;
+  const int64_t ahead = Columns * matrix.stride(0) * sizeof(T);
   parallel_for(product.columns, rows * (1 + product.depth / kProductsPerElement), [&](int64_t begin, int64_t end) {
     const int64_t sums_stride = end - begin + Columns + kLanes;
     const auto x = scratch<typename Arithmetic::Sums>(rows * x_stride / kLanes);
@@ -71,9 +71,11 @@ void multiply_few_rows(const Product& product) {
       const T* weights[Columns];
       for (int i = 0; i < Columns; ++i) weights[i] = matrix.at<T>(std::min(n + i, end - 1));
       const char* next = reinterpret_cast<const char*>(weights[0]) + ahead;
-      for (int64_t row = 0; row < rows; row += at_once, next += pass_bytes) {
-        kBlocks[std::min(at_once, rows - row) - 1](weights, matrix.size(1), next, fetch_step, cells + row * x_stride,
-                                                   x_stride, &sums[row * sums_stride + n - begin], sums_stride);
+      for (int64_t row = 0; row < rows; row += 4) {
+        // The passes over these weights share the fetching of the next ones, in address order and at an even pace.
+        const bool shares = rows >= 8 && row + 4 <= rows;
+        const Block block = !shares ? kBlocks[std::min<int64_t>(4, rows - row) - 1] : rows < 12 ? dot_block<4, Columns, 2, Product> : dot_block<4, Columns, 3, Product>;
+        block(weights, matrix.size(1), next + (shares ? std::min<int64_t>(row / 4, 2) * ahead / (rows < 12 ? 2 : 3) : 0), cells + row * x_stride, x_stride, &sums[row * sums_stride + n - begin], sums_stride);
       }
     }
     for (int64_t row = 0; row < rows; ++row) product.finish(row, begin, end - begin, &sums[row * sums_stride]);

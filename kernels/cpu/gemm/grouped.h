@@ -64,13 +64,21 @@ struct GroupedWeights {
     read_groups(weights, n, start, count, to);
   }
 
-  void prefetch(int64_t n, int64_t start, int64_t count) const {
-    prefetch_bytes(weights.matrix.template at<char>(n, bytes_of<Codes>(start)), bytes_of<Codes>(count));
+  StoredBytes stored_bytes(int64_t n, int64_t start, int64_t count) const {
+    return {weights.matrix.template at<char>(n, bytes_of<Codes>(start)), bytes_of<Codes>(count)};
   }
 
   template <int Rows>
   KERNPROOF_INLINE void dot(int64_t n, int64_t start, int64_t count, const float* x, F32 (&sums)[Rows]) const {
-    constexpr int kVectors = kChunk / kLanes, kChains = std::min(kVectors, Rows == 1 ? 4 : 2);
+    dot_scaled<Rows>(n, start, count, x, sums, [](F32 sum, int, int64_t) KERNPROOF_INLINE_LAMBDA { return sum; });
+  }
+
+  // A row's sum over a group goes through scale_x(sum, row, index).
+  template <int Rows, class ScaleX>
+  KERNPROOF_INLINE void dot_scaled(int64_t n, int64_t start, int64_t count, const float* x, F32 (&sums)[Rows],
+                                   ScaleX scale_x) const {
+    constexpr int kVectors = kChunk / kLanes, kChains = Rows == 1 ? 4 : 2;
+    constexpr int kStepChunks = std::max(64 / Codes::kChunkBytes, kChains / kVectors), kStepBytes = kStepChunks * Codes::kChunkBytes;
     const Codes codes = weights;  // a copy that no store can alias stays in registers
     const int64_t size = codes.group_size, ahead = stream_lookahead(codes.matrix.stride(0));
     const char* bytes = codes.matrix.template at<char>(n) + bytes_of<Codes>(start);
@@ -79,31 +87,30 @@ struct GroupedWeights {
     for (const char* boundary = bytes + bytes_of<Codes>((index + 1) * size - start); bytes < end; ++index) {
       const auto group = codes.group(n, index);
       F32 partial[Rows * kChains] = {};
-      auto add_chunk = [&](auto) KERNPROOF_INLINE_LAMBDA {
+      auto add_chunk = [&](auto chunk) KERNPROOF_INLINE_LAMBDA {
         F32 values[kVectors];
         group.decode(bytes, values);
         unrolled<kVectors * Rows>([&](auto i) KERNPROOF_INLINE_LAMBDA {
           constexpr int kRow = i % Rows, kVector = i / Rows;
-          F32& sum = partial[kRow * kChains + kVector % kChains];
+          F32& sum = partial[kRow * kChains + (chunk * kVectors + kVector) % kChains];
           sum = Arithmetic::accumulate(sum, load(x + kRow * kStreamSpan<Rows> + kVector * kLanes), values[kVector]);
         });
         bytes += Codes::kChunkBytes, x += kChunk;
       };
       const char* const stop = std::min(boundary, end);
-      while (stop - bytes >= 64) {
-        __builtin_prefetch(bytes + ahead);
-        unrolled<64 / Codes::kChunkBytes>(add_chunk);
+      while (stop - bytes >= kStepBytes) {
+        prefetch_bytes(bytes + ahead, kStepBytes);
+        unrolled<kStepChunks>(add_chunk);
       }
       while (bytes < stop) {
         __builtin_prefetch(bytes + ahead);
-        add_chunk(0);
+        add_chunk(std::integral_constant<int, 0>());
       }
       boundary += bytes_of<Codes>(size);
       unrolled<Rows>([&](auto row) KERNPROOF_INLINE_LAMBDA {
-        F32 sum = partial[row * kChains];
-        if constexpr (kChains > 1) sum += partial[row * kChains + 1];
+        F32 sum = partial[row * kChains] + partial[row * kChains + 1];
         if constexpr (kChains == 4) sum += partial[2] + partial[3];
-        sums[row] = multiply_add(sum, group.scale, sums[row]);
+        sums[row] = multiply_add(scale_x(sum, row, index), group.scale, sums[row]);
       });
     }
   }

@@ -107,8 +107,9 @@ class Int4PairDecoder {
       const U32 repeated = U32(_mm512_broadcast_i32x4(read_unaligned<__m128i>(bytes)));
       cells[0] = look_up(repeated >> U32{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12});
     } else {
-      const U32 codes = read_unaligned<U32>(bytes);
-      unrolled<4>([&](auto i) KERNPROOF_INLINE_LAMBDA { cells[i] = look_up(codes >> 4 * i); });
+      I32 codes = read_unaligned<I32>(bytes);
+      keep_in_register(codes);
+      unrolled<4>([&](auto i) KERNPROOF_INLINE_LAMBDA { cells[i] = look_up(U32(codes) >> 4 * i); });
     }
   }
 

@@ -5,7 +5,8 @@
 //   streamable               how many of a weight row's first cells `dot` can take; without it, no `dot` is needed
 //   read_x(m, start, count, to), read_weights(n, start, count, to)
 //                            whole chunks of a row as cells; their products past K must be zero
-//   prefetch(n, start, count)
+//   stored_bytes(n, start, count)
+//                            where such cells of weights are stored, in at most 4 bytes each
 //   dot<Rows>(n, start, count, x, sums)
 //                            adds a weight row's products with x[row * kStreamSpan<Rows> + k] to sums[row]
 //   kScalesSums, cells_per_group(), weight_scale(n, group), and perhaps x_scale(m, group)
@@ -73,8 +74,9 @@ void stream_columns(const Product& product, int64_t first, int64_t columns) {
 }
 
 // More rows: a block of x stays in the second-level cache, and meets the weights a strip at a time.
-constexpr int kBlockRows = 128;
-constexpr int kBlockCells = 32768;
+// Processors with 16 lanes have 1 MB of it or more.
+constexpr int kBlockRows = kLanes == 16 ? 256 : 128;
+constexpr int kBlockCells = 256 * kBlockRows;
 constexpr int kBlockSums = 65536;
 
 // Hands over sums whose lanes are rows, a row at a time.

@@ -13,6 +13,11 @@ constexpr int kStripStride = kStripDepth + 16;
 // Of a tile that is two vectors high: 24 sums where there are 32 registers, and 12 where there are 16.
 constexpr int kTileColumns = kRegisters == 32 ? kStripColumns : kStripColumns / 2;
 
+struct StoredBytes {
+  const char* first;
+  int64_t count;
+};
+
 // Aligned, and not zeroed.
 template <class V>
 auto scratch(int64_t count) {
@@ -71,14 +76,19 @@ class Panels {
         }
       }
     }
+    const char** lines = next_lines_;
     for (int64_t i = 0; i < kStripColumns; ++i) {
-      if (column + i + kStripColumns < end) product_.prefetch(column + i + kStripColumns, start, depth);
+      if (column + i + kStripColumns < end) {
+        const auto [first, bytes] = product_.stored_bytes(column + i + kStripColumns, start, depth);
+        for (int64_t line = 0; line < bytes; line += 64) *lines++ = first + line;
+      }
       if (column + i < end) {
         product_.read_weights(column + i, start, depth, line(i));
       } else {
         std::fill_n(line(i), depth, Cell{});
       }
     }
+    fetches_ = {next_lines_, lines};
   }
 
   // Adds the strip's products with the block, from the block's cell k on, to sums[v * stride + column].
@@ -90,6 +100,7 @@ class Panels {
       }
     }
     if (v < vectors) add_tile<1, kStripColumns>(v, 0, k, depth, sums + v * stride, stride);
+    while (fetches_.next < fetches_.end) __builtin_prefetch(*fetches_.next++, 0, 2);
   }
 
  private:
@@ -108,12 +119,12 @@ class Panels {
           sums[i * stride + c] = multiply_add(sum, splat(scales[c]), sums[i * stride + c]);
         };
         multiply_tile<Arithmetic, Vectors, Columns, kStripStride>(x + begin, span_, line(column) + begin,
-                                                                  std::min(end, depth) - begin, add);
+                                                                  std::min(end, depth) - begin, fetches_, add);
         begin = end, end += product_.cells_per_group();
       }
     } else {
       auto add = [=](int i, int c, Sums sum) KERNPROOF_INLINE_LAMBDA { sums[i * stride + c] += sum; };
-      multiply_tile<Arithmetic, Vectors, Columns, kStripStride>(x, span_, line(column), depth, add);
+      multiply_tile<Arithmetic, Vectors, Columns, kStripStride>(x, span_, line(column), depth, fetches_, add);
     }
   }
 
@@ -123,6 +134,8 @@ class Panels {
   const int64_t span_;
   const std::unique_ptr<Sums[]> x_;
   alignas(64) Cell lines_[std::max(kLanes, kStripColumns) * kStripStride];
+  const char* next_lines_[kStripColumns * kStripDepth * sizeof(Cell) / 64];
+  Fetches fetches_;
 
   // A group is whole vectors of cells.
   std::unique_ptr<F32[]> x_scales_;

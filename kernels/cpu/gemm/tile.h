@@ -6,14 +6,6 @@
 
 namespace kernproof::gemm {
 
-// Calls body(0), ..., body(Count - 1) with constants, so that arrays indexed by them stay in registers.
-template <int Count, class Body>
-KERNPROOF_INLINE void unrolled(Body&& body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) KERNPROOF_INLINE_LAMBDA {
-    (body(std::integral_constant<int, I>()), ...);
-  }(std::make_integer_sequence<int, Count>());
-}
-
 // Lane j of vector i trades places with lane i of vector j.
 template <int Step = kLanes / 2, class V>
 KERNPROOF_INLINE void transpose(V (&rows)[kLanes]) {
@@ -29,23 +21,38 @@ KERNPROOF_INLINE void transpose(V (&rows)[kLanes]) {
   if constexpr (Step > 1) transpose<Step / 2>(rows);
 }
 
+// Cache lines to fetch. A tile takes them one by one as it works, since a burst would stall it.
+struct Fetches {
+  const char* const* next;
+  const char* const* end;
+};
+
 // Calls add(v, c, the sum of x[v * x_stride + k] times weights[c * WeightStride + k] over k < depth), for v < Vectors
-// and c < Columns. A vector of x holds cell k of kLanes rows.
+// and c < Columns. A vector of x holds cell k of kLanes rows, and the depth is even.
 template <class Arithmetic, int Vectors, int Columns, int WeightStride, class Add>
 __attribute__((noinline)) void multiply_tile(const typename Arithmetic::Sums* x, int64_t x_stride,
-                                             const typename Arithmetic::Cell* weights, int64_t depth, Add add) {
+                                             const typename Arithmetic::Cell* weights, int64_t depth, Fetches& fetches, Add add) {
   using Sums = Arithmetic::Sums;
   Sums tile[Vectors * Columns];
   unrolled<Vectors * Columns>([&](auto i) KERNPROOF_INLINE_LAMBDA { tile[i] = Sums{}; });
-#pragma GCC unroll 2
-  for (int64_t k = 0; k < depth; ++k) {
+  auto step = [&](int64_t k) KERNPROOF_INLINE_LAMBDA {
     Sums rows[Vectors];
     unrolled<Vectors>([&](auto v) KERNPROOF_INLINE_LAMBDA { rows[v] = x[v * x_stride + k]; });
     unrolled<Vectors * Columns>([&](auto i) KERNPROOF_INLINE_LAMBDA {
       tile[i] = Arithmetic::accumulate(tile[i], rows[i % Vectors], splat(weights[i / Vectors * WeightStride + k]));
       pin(tile[i]);
     });
+  };
+  const char *const *next = fetches.next, *const *const end = fetches.end;
+  int64_t k = 0;
+#pragma GCC unroll 1
+  for (const int64_t fetching = std::min(depth, 2 * (end - next)); k < fetching; k += 2) {
+    __builtin_prefetch(*next++, 0, 2);
+    step(k), step(k + 1);
   }
+#pragma GCC unroll 1
+  for (; k < depth; k += 2) step(k), step(k + 1);
+  fetches.next = next;
   unrolled<Vectors * Columns>([&](auto i) KERNPROOF_INLINE_LAMBDA { add(i % Vectors, i / Vectors, tile[i]); });
 }
 

@@ -32,11 +32,8 @@ KERNPROOF_INLINE void store(Half* to, F32 value) {
   write_unaligned(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
-KERNPROOF_INLINE I8 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
-  const __m256i bytes =
-      _mm256_packs_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)), _mm256_packs_epi32(__m256i(c), __m256i(d)));
-  return I8(_mm256_permutevar8x32_epi32(bytes, __m256i(I32{0, 4, 1, 5, 2, 6, 3, 7})));
-}
+KERNPROOF_INLINE I16 narrow(I32 a, I32 b) { return I16(_mm256_packs_epi32(__m256i(a), __m256i(b))); }
+KERNPROOF_INLINE I8 narrow(I16 a, I16 b) { return I8(_mm256_packs_epi16(__m256i(a), __m256i(b))); }
 
 KERNPROOF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 KERNPROOF_INLINE I32 round_to_int(F32 value) { return I32(_mm256_cvtps_epi32(value)); }
@@ -47,6 +44,8 @@ KERNPROOF_INLINE U16 widen_bytes(Vector<uint8_t, 16> bytes) { return U16(_mm256_
 KERNPROOF_INLINE I16 widen_signed_bytes(Vector<int8_t, 16> bytes) { return I16(_mm256_cvtepi8_epi16(__m128i(bytes))); }
 
 KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) { return sums + I32(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+
+KERNPROOF_INLINE bool any_above(I16 values, I16 limits) { return _mm256_movemask_epi8(__m256i(values > limits)); }
 
 KERNPROOF_INLINE int compress(float* to, F32 x, I32 chosen) {
   static constexpr auto kLanesOfBits = [] {

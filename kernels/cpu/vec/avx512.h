@@ -24,11 +24,8 @@ KERNPROOF_INLINE void store(Half* to, F32 value) {
   write_unaligned(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
-KERNPROOF_INLINE I8 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
-  const __m512i bytes =
-      _mm512_packs_epi16(_mm512_packs_epi32(__m512i(a), __m512i(b)), _mm512_packs_epi32(__m512i(c), __m512i(d)));
-  return I8(_mm512_permutexvar_epi32(__m512i(I32{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}), bytes));
-}
+KERNPROOF_INLINE I16 narrow(I32 a, I32 b) { return I16(_mm512_packs_epi32(__m512i(a), __m512i(b))); }
+KERNPROOF_INLINE I8 narrow(I16 a, I16 b) { return I8(_mm512_packs_epi16(__m512i(a), __m512i(b))); }
 
 KERNPROOF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 KERNPROOF_INLINE I32 round_to_int(F32 value) { return I32(_mm512_cvtps_epi32(value)); }
@@ -39,6 +36,10 @@ KERNPROOF_INLINE I16 widen_signed_bytes(Vector<int8_t, 32> bytes) { return I16(_
 KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) {
   return I32(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
+
+KERNPROOF_INLINE I32 multiply_words(I16 a, I16 b) { return I32(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+
+KERNPROOF_INLINE bool any_above(I16 values, I16 limits) { return _mm512_cmpgt_epi16_mask(__m512i(values), __m512i(limits)); }
 
 #define KERNPROOF_BYTE_DOT
 constexpr int kByteDotOffset = 128;
@@ -54,13 +55,18 @@ KERNPROOF_INLINE F32 dot_bfloat16(F32 sums, F32 a, F32 b) {
   sums = multiply_add(flushed(U32(a) & 0xFFFF0000), flushed(U32(b) & 0xFFFF0000), flushed(U32(sums)));
   return flushed(U32(multiply_add(flushed(U32(a) << 16), flushed(U32(b) << 16), flushed(U32(sums)))));
 }
+KERNPROOF_INLINE U8 look_up_bytes(U8 low, U8 high, U8 places) { return __builtin_shuffle(low, high, places); }
 #else
 // Only AMD's has been measured to run at the rate of a float32 multiply-add.
-inline bool has_bfloat16_dot() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16"); }
-// The intrinsic would need the extension for the whole library.
+inline bool has_bfloat16_dot() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi"); }
+// The intrinsics would need these extensions for the whole library.
 KERNPROOF_INLINE F32 dot_bfloat16(F32 sums, F32 a, F32 b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "vm"(b));
   return sums;
+}
+KERNPROOF_INLINE U8 look_up_bytes(U8 low, U8 high, U8 places) {
+  asm("vpermi2b %2, %1, %0" : "+v"(places) : "v"(low), "v"(high));
+  return places;
 }
 #endif
 

@@ -45,12 +45,20 @@ KERNPROOF_INLINE void store(Half* to, F32 value) {
   write_unaligned(to, __builtin_convertvector(bits | ((I32(value) >> 16) & 0x8000), Vector<uint16_t, kLanes>));
 }
 
-// Four vectors of values from -128 to 127 as one vector of bytes, in order.
-KERNPROOF_INLINE I8 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
-  const Vector<int32_t, 4 * kLanes> all = {a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3],
-                                           c[0], c[1], c[2], c[3], d[0], d[1], d[2], d[3]};
-  return __builtin_convertvector(all, I8);
+// Lanes of half the width, saturating. Each 128 bits of the result are made of those of a and then those of b.
+#if defined(__SSE2__)
+KERNPROOF_INLINE I16 narrow(I32 a, I32 b) { return I16(_mm_packs_epi32(__m128i(a), __m128i(b))); }
+KERNPROOF_INLINE I8 narrow(I16 a, I16 b) { return I8(_mm_packs_epi16(__m128i(a), __m128i(b))); }
+#else
+KERNPROOF_INLINE I16 narrow(I32 a, I32 b) {
+  auto clamped = [](I32 x) { return I16(x < -32768 ? -32768 : x > 32767 ? 32767 : x); };
+  return __builtin_shufflevector(clamped(a), clamped(b), 0, 2, 4, 6, 8, 10, 12, 14);
 }
+KERNPROOF_INLINE I8 narrow(I16 a, I16 b) {
+  auto clamped = [](I16 x) { return I8(x < -128 ? -128 : x > 127 ? 127 : x); };
+  return __builtin_shufflevector(clamped(a), clamped(b), 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+}
+#endif
 
 // a * b + c. It rounds once where the instruction set can, and twice here.
 KERNPROOF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }

@@ -28,9 +28,8 @@ KERNPROOF_INLINE void store(int8_t* to, I32 value) {
 KERNPROOF_INLINE void store(BFloat16* to, F32 value) { write_unaligned(to, vmovn_s32(bfloat16_bits(value))); }
 KERNPROOF_INLINE void store(Half* to, F32 value) { write_unaligned(to, vcvt_f16_f32(value)); }
 
-KERNPROOF_INLINE I8 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
-  return vuzp1q_s8(I8(vuzp1q_s16(I16(a), I16(b))), I8(vuzp1q_s16(I16(c), I16(d))));
-}
+KERNPROOF_INLINE I16 narrow(I32 a, I32 b) { return vqmovn_high_s32(vqmovn_s32(a), b); }
+KERNPROOF_INLINE I8 narrow(I16 a, I16 b) { return vqmovn_high_s16(vqmovn_s16(a), b); }
 
 KERNPROOF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 KERNPROOF_INLINE I32 round_to_int(F32 value) { return vcvtnq_s32_f32(value); }

@@ -21,11 +21,22 @@ KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) {
   return sums + (I32(a) >> 16) * (I32(b) >> 16) + (I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16);
 }
 
+template <class = void>
+KERNPROOF_INLINE I32 multiply_words(I16 a, I16 b) {
+  return dot_words(I32{}, a, b);
+}
+
 // A set that defines KERNPROOF_BYTE_DOT also has dot_bytes(sums, a, raised), which adds to each lane the four products
 // of its bytes. Those of `raised` are kByteDotOffset too large, since some sets want one side unsigned.
 
 // A set that defines KERNPROOF_BFLOAT16_DOT also has dot_bfloat16(sums, a, b), which adds to each lane the two products
-// of its halves, and has_bfloat16_dot(), which says whether to use it on this processor.
+// of its halves; look_up_bytes(low, high, places), in a table of two vectors, by all bits of a place that fit it; and
+// has_bfloat16_dot(), which says whether to use the two on this processor.
+
+template <class = void>
+KERNPROOF_INLINE bool any_above(I16 values, I16 limits) {
+  return lane_bits(I32(values > limits) != 0);
+}
 
 // Writes the lanes of x that are chosen to `to`, in order, and returns how many. It may write a whole vector.
 template <class = void>
