@@ -71,18 +71,20 @@ KERNPROOF_INLINE void score(const float* queries, const Tile<T>& keys, int count
 }
 
 // Where a sum of paired values is kept: interleaving two tokens is cheapest within each 128 bits.
-constexpr int paired_place(int column) { return column / 32 * 32 + column / 4 % 2 * 16 + column % 32 / 8 * 4 + column % 4; }
+constexpr int paired_place(int column) {
+  return column / 32 * 32 + column / 4 % 2 * 16 + column % 32 / 8 * 4 + column % 4;
+}
 
-// sums = sums * rescale + weights . values, for kVectors vectors from column `start`. A pair of weights is of two tokens
-// that are a vector of scores apart.
+// sums = sums * rescale + weights . values, for kVectors vectors from column `start`. A pair of weights is of two
+// tokens that are a vector of scores apart.
 template <int kRows, int kVectors, class T>
 KERNPROOF_INLINE void accumulate(const float* weights, const Tile<T>& values, int count, int64_t start, int64_t width,
                                  F32 rescale, float* sums) {
   constexpr int kKeys = kLanes / kRows, kPerCell = Arithmetic<T>::kPerCell;
   F32 held[kRows * kVectors];
   auto sum_at = [&](int i) { return sums + i / kVectors * width + start + i % kVectors * kLanes; };
-  unrolled<kRows * kVectors>(
-      [&](auto i) KERNPROOF_INLINE_LAMBDA { held[i] = load(sum_at(i)) * rescale[i / kVectors]; });
+  unrolled<kRows * kVectors>([&](auto i)
+                                 KERNPROOF_INLINE_LAMBDA { held[i] = load(sum_at(i)) * rescale[i / kVectors]; });
   const int64_t offset = start * values.ahead_bits / 8;
   for (int cell = 0; cell < count / kPerCell; ++cell) {
     const int token = kPerCell == 1 ? cell : cell + (cell & -kKeys);
@@ -218,7 +220,8 @@ std::vector<int64_t> attend_as(const Attention& call, const Task& task, Route ro
   std::vector<int64_t> left;
   const int bundle = task.rows == 1 ? 1 : 4;  // rows that share each load of a key or value
   const auto attend_bundle = bundle == 1 ? attend_tile<1, T> : attend_tile<4, T>;
-  const int64_t width = round_up(call.keys.width, 2 * kLanes), rows = round_up(task.rows, bundle), bundles = rows / bundle;
+  const int64_t width = round_up(call.keys.width, 2 * kLanes), rows = round_up(task.rows, bundle),
+                bundles = rows / bundle;
   Floats queries(task.heads * rows * width), sums(task.heads * rows * width);
   std::vector<Softmax> softmaxes(task.heads * bundles);
   for (int64_t head = 0; head < task.heads; ++head) {

@@ -70,9 +70,9 @@ struct Rows {
 
 // `count` tokens from `start`, whose rows are `padded` apart, for one panel.
 template <class Arithmetic>
-__attribute__((noinline)) void attend_tile(const Panel* queries, const float* keys, const float* values,
-                                                  int64_t start, int count, int64_t width, int64_t padded, float scale,
-                                                  Rows& rows, Panel* sums) {
+__attribute__((noinline)) void attend_tile(const Panel* queries, const float* keys, const float* values, int64_t start,
+                                           int count, int64_t width, int64_t padded, float scale, Rows& rows,
+                                           Panel* sums) {
   constexpr int kPerCell = Arithmetic::kPerCell;
   Panel scores[kTile];
   for (int first = 0; first < count; first += kStep) {
@@ -108,7 +108,8 @@ inline void pair_runs(float* low, const float* high, int64_t count) {
 template <class Arithmetic>
 bool attend_by(const Attention& call, const Task& task) {
   constexpr bool kPaired = Arithmetic::kPerCell == 2;
-  const int64_t width = call.keys.width, padded = round_up(width + 1, kLanes == 16 ? 16 : kStep), panels = ceil_div(task.rows, kPanel);
+  const int64_t width = call.keys.width, padded = round_up(width + 1, kLanes == 16 ? 16 : kStep),
+                panels = ceil_div(task.rows, kPanel);
   const Range all = call.seen(task);
   const int64_t held_tokens = std::min<int64_t>(kTile, all.end - all.first) + kStep;
   std::vector<Panel> queries(panels * padded), sums(panels * padded);
@@ -133,7 +134,8 @@ bool attend_by(const Attention& call, const Task& task) {
     for (int i = 0; i < count; ++i) {
       if (const int next = i + 8; next < count && call.keys.is_dense()) {
         const Slot slot = {slots[next].block, slots[next].place, task.first_head};
-        prefetch_bytes(call.keys.data.at(slot), call.keys.bytes), prefetch_bytes(call.values.data.at(slot), call.keys.bytes);
+        prefetch_bytes(call.keys.data.at(slot), call.keys.bytes),
+            prefetch_bytes(call.values.data.at(slot), call.keys.bytes);
       }
       slots[i].head = task.first_head;
       read_head(call.keys, slots[i], keys.at(i * padded), scratch.data());
@@ -147,8 +149,9 @@ bool attend_by(const Attention& call, const Task& task) {
       const int first = within_tile(rows[panel].seen[0].first, start) & -Arithmetic::kPerCell;
       const int end = std::min(within_tile(rows[panel].seen[kPanel - 1].end, start), count);
       if (first >= end) continue;
-      attend_tile<Arithmetic>(&queries[panel * padded], keys.at(first * padded), values.at(first * padded), start + first,
-                  end - first, width, padded, call.scale, rows[panel], &sums[panel * padded]);
+      attend_tile<Arithmetic>(&queries[panel * padded], keys.at(first * padded), values.at(first * padded),
+                              start + first, end - first, width, padded, call.scale, rows[panel],
+                              &sums[panel * padded]);
     }
   }
 

@@ -53,8 +53,8 @@ struct MiniFloat {
     return kNegativeZeroIsNan ? code & (magnitude != 0) : code;
   }
 
-  // The codes of two vectors of finite bfloat16 times a positive, finite factor. It rounds as above, but leaves the sign
-  // and the fields to narrower lanes.
+  // The codes of two vectors of finite bfloat16 times a positive, finite factor. It rounds as above, but leaves the
+  // sign and the fields to narrower lanes.
   template <bool Saturates>
   static KERNPROOF_INLINE I8 encode_bfloat16(I16 a, I16 b, F32 factor) {
     auto rounded = [&](F32 magnitude) KERNPROOF_INLINE_LAMBDA {

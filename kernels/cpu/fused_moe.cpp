@@ -69,6 +69,7 @@ struct Step {
     if (is_first) return void(std::copy_n(sums, count, to + m * to_stride + n));
     float* const totals = to + (routes[m].token - first_token) * to_stride + n;
     const float weight = routes[m].weight;
+    if (m + 2 < rows) prefetch_bytes(to + (routes[m + 2].token - first_token) * to_stride + n, count * sizeof(float));
     for (int64_t i = 0; i < count; ++i) totals[i] += weight * sums[i];
   }
 };
@@ -98,11 +99,17 @@ struct PairedProduct : PairedWeights, Step {
     auto keep = [&](int64_t k, F32 pairs) KERNPROOF_INLINE_LAMBDA {
       least.include(pairs), largest = max(largest, I16(pairs) & 0x7FFF), store(into + k, pairs);
     };
-    for (int64_t k = 0; k < count; k += kLanes) {
-      if (is_first) {
-        keep(k, cells_of(x.at<BFloat16>(routes[m].token) + 2 * (start + k)));
-      } else {
-        const auto [even, odd] = load_pairs(x.at<float>(m) + 2 * (start + k));
+    auto row_at = [&]<class T>(int64_t row) {
+      return x.at<T>(is_first ? routes[std::min(row, rows - 1)].token : row) + 2 * start;
+    };
+    if (is_first) {
+      const BFloat16 *const from = row_at.operator()<BFloat16>(m), *const next = row_at.operator()<BFloat16>(m + 2);
+      for (int64_t k = 0; k < count; k += kLanes) __builtin_prefetch(next + 2 * k), keep(k, cells_of(from + 2 * k));
+    } else {
+      const float *const from = row_at.operator()<float>(m), *const next = row_at.operator()<float>(m + 2);
+      for (int64_t k = 0; k < count; k += kLanes) {
+        prefetch_bytes(next + 2 * k, 2 * sizeof(F32));
+        const auto [even, odd] = load_pairs(from + 2 * k);
         keep(k, round_and_pair_up(even, odd));
       }
     }

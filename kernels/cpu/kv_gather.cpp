@@ -15,7 +15,6 @@ void gather_blocks(Pages pages, bool has_same_dtype, const Tensor& block_table, 
   const Copier copy(2 * out.size(0) * out.size(1) * pages.heads * head_bytes >= kStreamFrom);
   Staging<T> staging(pages.width, out.stride(3));
   std::vector<char> scratch = pages.scratch(), runs(pages.is_dense() ? 0 : kTokensAtOnce * pages.bytes);
-  std::vector<T> decoded(copy.streams() && !has_same_dtype ? pages.width : 0);
   for (int64_t entry = begin; entry < end; ++entry) {
     const int64_t sequence = entry / columns, column = entry % columns, first = column * pages.size;
     const int64_t left = seq_lens.index(sequence) - first, live = std::clamp<int64_t>(left, 0, pages.size);
@@ -29,8 +28,7 @@ void gather_blocks(Pages pages, bool has_same_dtype, const Tensor& block_table, 
         copy(to, from, head_bytes, next);
       } else {
         prefetch_bytes(next, pages.bytes);
-        decode_head(pages, {block, place, head}, from, decoded.empty() ? to : decoded.data(), scratch.data());
-        if (!decoded.empty()) copy(to, decoded.data(), head_bytes, decoded.data());
+        decode_head(pages, {block, place, head}, from, to, scratch.data(), copy.streams() && is_line_aligned(to));
       }
       staging.commit(place_in_out, pages.width);
     };
@@ -41,10 +39,12 @@ void gather_blocks(Pages pages, bool has_same_dtype, const Tensor& block_table, 
       }
     }
     for (int64_t head = 0; !pages.is_dense() && head < pages.heads; ++head) {
-      const char* const next = pages.data.at(head + 1 < pages.heads ? Slot{block, 0, head + 1} : Slot{next_block, 0, 0});
+      const char* const next =
+          pages.data.at(head + 1 < pages.heads ? Slot{block, 0, head + 1} : Slot{next_block, 0, 0});
       for (int64_t place = 0; place < live; ++place) {
         if (place % kTokensAtOnce == 0) {
-          pages.move_tokens<false>({block, place, head}, std::min<int64_t>(kTokensAtOnce, live - place), runs.data(), pages.bytes);
+          pages.move_tokens<false>({block, place, head}, std::min<int64_t>(kTokensAtOnce, live - place), runs.data(),
+                                   pages.bytes);
         }
         write(place, head, &runs[place % kTokensAtOnce * pages.bytes], next + place * pages.bytes);
       }

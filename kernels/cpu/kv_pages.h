@@ -108,7 +108,9 @@ struct Pages {
     char* const head = data.at(first);
     int64_t done = 0;
     if (tiles_ == 1 && data.place == itemsize && bytes % sizeof(I8) == 0) {
-      auto transposing = itemsize == 1 ? transpose_tokens<kToCache, uint8_t> : itemsize == 2 ? transpose_tokens<kToCache, uint16_t> : transpose_tokens<kToCache, uint32_t>;
+      auto transposing = itemsize == 1   ? transpose_tokens<kToCache, uint8_t>
+                         : itemsize == 2 ? transpose_tokens<kToCache, uint16_t>
+                                         : transpose_tokens<kToCache, uint32_t>;
       done = transposing(head, element_step_, runs, stride, count, run_);
     } else if (element_step_ == itemsize && data.place == 16 && run_ * itemsize == 16) {
       for (; done + 4 <= count; done += 4) {
@@ -141,9 +143,9 @@ struct Pages {
   }
 };
 
-// One head, dequantized from its bytes in one run. `scratch` is that of `pages`.
+// One head, dequantized from its bytes in one run. `scratch` is that of `pages`. With `streams`, `to` is aligned.
 template <class To>
-void decode_head(const Pages& pages, Slot slot, const char* from, To* to, char* scratch) {
+void decode_head(const Pages& pages, Slot slot, const char* from, To* to, char* scratch, bool streams = false) {
   const int64_t width = pages.width;
   switch (pages.stored) {
     case Stored::kFloat32: return cast_run(reinterpret_cast<const float*>(from), to, width);
@@ -177,12 +179,20 @@ void decode_head(const Pages& pages, Slot slot, const char* from, To* to, char* 
   const float scale =
       pages.own_scales.base ? read_unaligned<float>(pages.own_scales.at(slot)) : pages.static_scale(slot.head);
   if (pages.stored == Stored::kInt8 || pages.stored == Stored::kInt4) {
-    return convert_run(codes, to, width, [&](I32 code) KERNPROOF_INLINE_LAMBDA { return to_floats(code) * scale; });
+    return convert_run(
+        codes, to, width, [&](I32 code) KERNPROOF_INLINE_LAMBDA { return to_floats(code) * scale; }, streams);
+  }
+  const bool is_e5m2 = pages.stored == Stored::kE5M2;
+  auto scaled = [=, unit = is_e5m2 ? 1.0f : kE4M3OverHalf](F32 x) KERNPROOF_INLINE_LAMBDA { return x * unit * scale; };
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= width; i += 2 * kLanes) {
+    F32 first, second;
+    widen_halves(load_fp8_as_half(codes + i, is_e5m2), first, second);
+    store_two(to + i, scaled(first), scaled(second), streams);
   }
   Half* halves = reinterpret_cast<Half*>(scratch);
-  fp8_to_half(codes, halves, width, pages.stored == Stored::kE5M2);
-  const float unit = pages.stored == Stored::kE4M3 ? kE4M3OverHalf : 1.0f;
-  convert_run(halves, to, width, [&](F32 x) KERNPROOF_INLINE_LAMBDA { return x * unit * scale; });
+  fp8_to_half(codes + i, halves, width - i, is_e5m2);
+  convert_run(halves, to + i, width - i, scaled);
 }
 
 template <class To>

@@ -1,11 +1,7 @@
 // Copies and conversions of contiguous runs as short as one head.
 #pragma once
 
-#if defined(__SSE2__)
-#include <emmintrin.h>
-#endif
-
-#include "vec/vec.h"
+#include "pairs.h"
 
 namespace kernproof {
 
@@ -19,6 +15,12 @@ KERNPROOF_INLINE void prefetch_bytes(const void* from, int64_t count) {
   for (int64_t line = 0; line < count; line += 64) __builtin_prefetch(static_cast<const char*>(from) + line);
 }
 
+KERNPROOF_INLINE void prefetch_for_writing(const void* to, int64_t count) {
+  for (int64_t line = 0; line < count; line += 64) __builtin_prefetch(static_cast<const char*>(to) + line, 1, 2);
+}
+
+KERNPROOF_INLINE bool is_line_aligned(const void* place) { return reinterpret_cast<uintptr_t>(place) % 64 == 0; }
+
 // Copies whole cache lines without reading the target first, if `streams` and the instruction set can.
 // Meanwhile it fetches as many bytes from `next`, whose place the processor could not guess.
 class Copier {
@@ -28,29 +30,21 @@ class Copier {
   KERNPROOF_INLINE void operator()(void* to, const void* from, int64_t count, const void* next) const {
     char* target = static_cast<char*>(to);
     const char* source = static_cast<const char*>(from);
-    [[maybe_unused]] const bool streams = streams_ && reinterpret_cast<uintptr_t>(to) % 64 == 0;
+    const bool streams = streams_ && is_line_aligned(to);
     int64_t done = 0;
     for (; done + 64 <= count; done += 64) {
       __builtin_prefetch(static_cast<const char*>(next) + done);
-#if defined(__SSE2__)
-      if (streams) {
-        for (int i = 0; i < 64; i += 16) {
-          _mm_stream_si128(reinterpret_cast<__m128i*>(target + done + i), read_unaligned<__m128i>(source + done + i));
-        }
-        continue;
+      for (size_t i = 0; i < 64; i += sizeof(I8)) {
+        const I8 bytes = read_unaligned<I8>(source + done + i);
+        streams ? stream(target + done + i, bytes) : write_unaligned(target + done + i, bytes);
       }
-#endif
-      for (size_t i = 0; i < 64; i += sizeof(I8))
-        write_unaligned(target + done + i, read_unaligned<I8>(source + done + i));
     }
     if (done < count) std::memcpy(target + done, source + done, count - done);
   }
 
   bool streams() const { return streams_; }
 
-#if defined(__SSE2__)
-  ~Copier() { _mm_sfence(); }
-#endif
+  ~Copier() { end_streaming(); }
 
  private:
   bool streams_;
@@ -58,8 +52,11 @@ class Copier {
 
 // to[i] = convert(from[i]), a vector at a time.
 template <class From, class To, class Convert>
-KERNPROOF_INLINE void convert_run(const From* from, To* to, int64_t count, Convert convert) {
+KERNPROOF_INLINE void convert_run(const From* from, To* to, int64_t count, Convert convert, bool streams = false) {
   int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    store_two(to + i, convert(load(from + i)), convert(load(from + i + kLanes)), streams);
+  }
   for (; i + kLanes <= count; i += kLanes) store(to + i, convert(load(from + i)));
   if (i < count) store(to + i, convert(load(from + i, count - i)), count - i);
 }
@@ -78,16 +75,21 @@ KERNPROOF_INLINE void cast_run(const From* from, To* to, int64_t count) {
 // moved into one reads this many times too small.
 constexpr float kE4M3OverHalf = 256;
 
-KERNPROOF_INLINE void fp8_to_half(const int8_t* __restrict codes, Half* __restrict to, int64_t count, bool is_e5m2) {
-  if (is_e5m2) {
-    for (int64_t i = 0; i < count; ++i) to[i].bits = uint16_t(codes[i] << 8);
-    return;
-  }
-  for (int64_t i = 0; i < count; ++i) {
-    // The sign lands in bit 14 too. This clears it, or sets it where an all-ones magnitude, the NaN, carries into it.
-    const uint16_t shifted = uint16_t(codes[i] << 7);
-    to[i].bits = shifted ^ (uint16_t(shifted + 0x80) & 0x4000);
-  }
+// Of sign-extended codes.
+template <class Codes>
+KERNPROOF_INLINE Codes fp8_as_half(Codes codes, bool is_e5m2) {
+  // The sign lands in bit 14 too. This clears it, or sets it where an all-ones magnitude, the NaN, carries into it.
+  return is_e5m2 ? codes << 8 : codes << 7 ^ (((codes << 7) + 0x80) & 0x4000);
+}
+
+KERNPROOF_INLINE U16 load_fp8_as_half(const int8_t* codes, bool is_e5m2) {
+  return fp8_as_half(U16(widen_signed_bytes(read_unaligned<Vector<int8_t, 2 * kLanes>>(codes))), is_e5m2);
+}
+
+KERNPROOF_INLINE void fp8_to_half(const int8_t* codes, Half* to, int64_t count, bool is_e5m2) {
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) write_unaligned(to + i, load_fp8_as_half(codes + i, is_e5m2));
+  for (; i < count; ++i) to[i].bits = uint16_t(fp8_as_half(uint32_t(codes[i]), is_e5m2));
 }
 
 }  // namespace kernproof

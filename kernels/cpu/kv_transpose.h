@@ -14,7 +14,8 @@ KERNPROOF_INLINE void move_bytes(char* cache, char* run) {
 template <int Count, int Rounds = std::countr_zero(unsigned(Count)), class V>
 KERNPROOF_INLINE void transpose_squares(V (&rows)[Count]) {
   V mixed[Count];
-  unrolled<Count>([&](auto i) KERNPROOF_INLINE_LAMBDA { mixed[i] = interleave<i % 2>(rows[i / 2], rows[i / 2 + Count / 2]); });
+  unrolled<Count>([&](auto i)
+                      KERNPROOF_INLINE_LAMBDA { mixed[i] = interleave<i % 2>(rows[i / 2], rows[i / 2 + Count / 2]); });
   unrolled<Count>([&](auto i) KERNPROOF_INLINE_LAMBDA { rows[i] = mixed[i]; });
   if constexpr (Rounds > 1) transpose_squares<Count, Rounds - 1>(rows);
 }

@@ -21,7 +21,8 @@ void pack_nibbles(const int8_t* codes, char* to, int64_t bytes) {
     return I16(both << 12 >> 4 | (both & 0x0F00) << 4) >> 8;
   };
   int64_t i = 0;
-  for (; i + 4 * kLanes <= bytes; i += 4 * kLanes) write_unaligned(to + i, in_order(narrow(pairs(i), pairs(i + 2 * kLanes))));
+  for (; i + 4 * kLanes <= bytes; i += 4 * kLanes)
+    write_unaligned(to + i, in_order(narrow(pairs(i), pairs(i + 2 * kLanes))));
   for (; i < bytes; ++i) to[i] = char((codes[2 * i] & 15) | codes[2 * i + 1] << 4);
 }
 
@@ -30,7 +31,9 @@ template <class T>
 class Writer {
  public:
   Writer(const Tensor& source, const Pages& pages, bool has_same_dtype)
-      : source_(source), pages_(pages), is_copy_(has_same_dtype && source.stride(2) == 1),
+      : source_(source),
+        pages_(pages),
+        is_copy_(has_same_dtype && source.stride(2) == 1),
         copy_(2 * source.size(0) * pages.heads * pages.bytes >= kStreamFrom) {}
 
   // `count` tokens from `token` on go to one block, from `first` on. The tokens that come next lie `ahead` bytes on.
@@ -39,16 +42,23 @@ class Writer {
     auto add = [&](int64_t i, int64_t head, char* to) KERNPROOF_INLINE_LAMBDA {
       const T* const from = source_.at<T>(token + i, head);
       if (is_copy_) return copy_(to, from, pages_.bytes, reinterpret_cast<const char*>(from) + ahead);
+      prefetch_for_writing(to, pages_.bytes);
       batch_[held_++] = {from, to, {first.block, first.place + i, head}};
       if (held_ == kLanes || source_.stride(2) != 1) flush();
     };
     auto in_cache = [&](int64_t i, int64_t head) { return pages_.data.at({first.block, first.place + i, head}); };
     if (!pages_.is_dense()) {
       for (; first.head < pages_.heads; ++first.head) {
+        if (count == pages_.size && first.head + 1 < pages_.heads)
+          prefetch_for_writing(in_cache(0, first.head + 1), count * pages_.bytes);
         if (is_copy_) {
           char* const from = reinterpret_cast<char*>(source_.at<T>(token, first.head));
           const int64_t stride = source_.stride(0) * sizeof(T);
-          for (int64_t i = 0; i < count; ++i) prefetch_ahead(from + i * stride, first.head + 1 < pages_.heads ? source_.stride(1) * sizeof(T) : ahead - first.head * source_.stride(1) * sizeof(T), pages_.bytes);
+          for (int64_t i = 0; i < count; ++i)
+            prefetch_ahead(from + i * stride,
+                           first.head + 1 < pages_.heads ? source_.stride(1) * sizeof(T)
+                                                         : ahead - first.head * source_.stride(1) * sizeof(T),
+                           pages_.bytes);
           pages_.move_tokens<true>(first, count, from, stride);
         } else {
           for (int64_t i = 0; i < count; ++i) add(i, first.head, &runs_[i * pages_.bytes]);
@@ -102,7 +112,8 @@ class Writer {
     const int64_t width = pages_.width, ahead = ahead_;
     if (!kPacked && !pages_.own_scales.base) {
       for (const Head& head : heads()) {
-        quantize_saturating<Format>(head.from, reinterpret_cast<int8_t*>(head.to), width, pages_.static_scale(head.slot.head), ahead);
+        quantize_saturating<Format>(head.from, reinterpret_cast<int8_t*>(head.to), width,
+                                    pages_.static_scale(head.slot.head), ahead);
       }
     } else if constexpr (!std::is_same_v<Format, E5M2>) {
       const I32 amax = amax_bits_of_each<T>([&](int i) { return batch_[i].from; }, held_, width);
@@ -152,8 +163,10 @@ void write_tokens(const Tensor& source, Pages pages, bool has_same_dtype, const 
     const int64_t number = slots.index(token), place = number % pages.size;
     count = 1;
     if (number < 0) continue;
-    while (count < std::min({most, end - token, pages.size - place}) && slots.index(token + count) == number + count) ++count;
-    writer.write(token, count, {number / pages.size, place, 0}, std::max<int64_t>(count, 2) * source.stride(0) * sizeof(T));
+    while (count < std::min({most, end - token, pages.size - place}) && slots.index(token + count) == number + count)
+      ++count;
+    writer.write(token, count, {number / pages.size, place, 0},
+                 std::max<int64_t>(count, 2) * source.stride(0) * sizeof(T));
   }
   writer.flush();
 }

@@ -118,23 +118,32 @@ struct PairedProduct : GroupedWeights<Int4Pairs<Codes>>, Output {
   KERNPROOF_INLINE void dot(int64_t n, int64_t start, int64_t count, const float* cells, F32 (&sums)[Rows]) const {
     constexpr int kChunk = Codes / 2;
     const Int4Pairs<Codes> codes = this->weights;
-    if (codes.group_size != kChunk) return GroupedWeights<Int4Pairs<Codes>>::template dot<Rows>(n, start, count, cells, sums);
+    if (codes.group_size != kChunk)
+      return GroupedWeights<Int4Pairs<Codes>>::template dot<Rows>(n, start, count, cells, sums);
     float scales[kStreamSpan<Rows> / kChunk];
     const int64_t first = start / kChunk, groups = count / kChunk, ahead = stream_lookahead(codes.matrix.stride(0));
     codes.read_scales(n, first, groups, scales);
     const char* bytes = codes.matrix.template at<char>(n) + start;
-    for (int64_t i = 0; i < groups; ++i, bytes += kChunk, cells += kChunk) {
-      __builtin_prefetch(bytes + ahead);
-      F32 values[Codes / 32];
-      Int4PairDecoder<Codes>(codes.zero_point(n, first + i)).decode(bytes, values);
-      unrolled<Rows>([&](auto row) KERNPROOF_INLINE_LAMBDA {
-        F32 sum = {};
-        unrolled<Codes / 32>([&](auto v) KERNPROOF_INLINE_LAMBDA {
-          sum = dot_bfloat16(sum, values[v], load(cells + row * kStreamSpan<Rows> + v * kLanes));
-        });
-        sums[row] = multiply_add(sum, splat(scales[i]), sums[row]);
+    int64_t i = 0;
+    // One group alone would wait on its own chain of products.
+    auto add = [&]<int Groups>() KERNPROOF_INLINE_LAMBDA {
+      F32 values[Groups][Codes / 32], partial[Groups * Rows] = {};
+      prefetch_bytes(bytes + ahead, Groups * kChunk);
+      unrolled<Groups>([&](auto g) KERNPROOF_INLINE_LAMBDA {
+        Int4PairDecoder<Codes>(codes.zero_point(n, first + i + g)).decode(bytes + g * kChunk, values[g]);
       });
-    }
+      unrolled<Codes / 32 * Groups * Rows>([&](auto each) KERNPROOF_INLINE_LAMBDA {
+        constexpr int kSum = each % (Groups * Rows), kVector = each / (Groups * Rows);
+        const F32 factor = load(cells + kSum % Rows * kStreamSpan<Rows> + kSum / Rows * kChunk + kVector * kLanes);
+        partial[kSum] = dot_bfloat16(partial[kSum], values[kSum / Rows][kVector], factor);
+      });
+      unrolled<Groups * Rows>([&](auto each) KERNPROOF_INLINE_LAMBDA {
+        sums[each % Rows] = multiply_add(partial[each], splat(scales[i + each / Rows]), sums[each % Rows]);
+      });
+      i += Groups, bytes += Groups * kChunk, cells += Groups * kChunk;
+    };
+    while (i + 4 / Rows <= groups) add.template operator()<4 / Rows>();
+    while (i < groups) add.template operator()<1>();
   }
 };
 

@@ -34,6 +34,31 @@ KERNPROOF_INLINE void store_pairs(BFloat16* to, Pairs pairs) {
   write_unaligned(to, rounded(pairs.first) >> 16 | (rounded(pairs.second) & 0xFFFF0000));
 }
 
+// Two vectors, one after the other. With `streams`, `to` is aligned.
+template <class T>
+KERNPROOF_INLINE void store_two(T* to, F32 first, F32 second, bool streams = false) {
+  constexpr int kVectors = sizeof(T) / 2;
+  I8 bytes[kVectors];
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    bytes[0] = in_order(I8(narrow(bfloat16_bits(first), bfloat16_bits(second))));
+  } else if constexpr (std::is_same_v<T, float>) {
+    bytes[0] = I8(first), bytes[1] = I8(second);
+  } else {
+    return store(to, first), store(to + kLanes, second);
+  }
+  for (int i = 0; i < kVectors; ++i)
+    streams ? stream(to + i * kLanes, bytes[i]) : write_unaligned(to + i * kLanes, bytes[i]);
+}
+
+// The first and the second half of a vector of float16.
+KERNPROOF_INLINE void widen_halves(U16 halves, F32& first, F32& second) {
+  [&]<int... L>(std::integer_sequence<int, L...>) KERNPROOF_INLINE_LAMBDA {
+    const auto low = __builtin_shufflevector(halves, halves, L...);
+    const auto high = __builtin_shufflevector(halves, halves, (kLanes + L)...);
+    first = load(reinterpret_cast<const Half*>(&low)), second = load(reinterpret_cast<const Half*>(&high));
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
 // The first or second half of some bfloat16, in the order that `narrow` undoes.
 template <int Half>
 KERNPROOF_INLINE F32 widen_half(I16 bits) {

@@ -116,16 +116,13 @@ KERNPROOF_INLINE void quantize_saturating(const T* run, int8_t* codes, int64_t c
   const float inverse = 1.0f / scale;
   int64_t i = 0;
   if constexpr (std::is_same_v<T, BFloat16> && Format::kMax > 7) {
-    // Steps with no NaN, no inf and nothing very large take the short way.
+    // The short way holds until a NaN, an inf or something very large.
     const I16 limit = I16{} + int16_t(std::bit_cast<int32_t>(min(scale * 0x1p20f, 0x1p127f)) >> 16);
     for (; inverse > 0 && std::isfinite(inverse) && i + 4 * kLanes <= count; i += 4 * kLanes) {
       prefetch_ahead(run + i, ahead, 4 * kLanes * sizeof(T));
       const I16 a = read_unaligned<I16>(run + i), b = read_unaligned<I16>(run + i + 2 * kLanes);
-      if (any_above(max(a & 0x7FFF, b & 0x7FFF), limit)) [[unlikely]] {
-        quantize_anything<Format>(run + i, codes + i, 4 * kLanes, inverse, 0);
-      } else {
-        write_unaligned(codes + i, Format::template encode_bfloat16<true>(a, b, splat(inverse)));
-      }
+      if (any_above(max(a & 0x7FFF, b & 0x7FFF), limit)) break;
+      write_unaligned(codes + i, Format::template encode_bfloat16<true>(a, b, splat(inverse)));
     }
   }
   if (i < count) quantize_anything<Format>(run + i, codes + i, count - i, inverse, ahead);

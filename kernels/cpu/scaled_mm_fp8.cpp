@@ -26,14 +26,6 @@ struct AsHalf {
   }
 };
 
-KERNPROOF_INLINE void widen(U16 halves, F32& first, F32& second) {
-  [&]<int... L>(std::integer_sequence<int, L...>) KERNPROOF_INLINE_LAMBDA {
-    const auto low = __builtin_shufflevector(halves, halves, L...);
-    const auto high = __builtin_shufflevector(halves, halves, (kLanes + L)...);
-    first = load(reinterpret_cast<const Half*>(&low)), second = load(reinterpret_cast<const Half*>(&high));
-  }(std::make_integer_sequence<int, kLanes>());
-}
-
 class Fp8Codes {
  public:
   using Arithmetic = Floats;
@@ -49,8 +41,8 @@ class Fp8Codes {
       const U8 codes = read_unaligned<U8>(bytes);
       const U16 is_nan = U16((codes & format.nan_mask) == format.nan_code);
       auto of_high_bytes = [&](U16 pairs) { return U16(I16(pairs) >> (format.shift & 1)) & format.fields; };
-      widen(of_high_bytes(U16(codes) << 8) | is_nan << 8, values[0], values[1]);
-      widen(of_high_bytes(U16(codes)) | is_nan, values[2], values[3]);
+      widen_halves(of_high_bytes(U16(codes) << 8) | is_nan << 8, values[0], values[1]);
+      widen_halves(of_high_bytes(U16(codes)) | is_nan, values[2], values[3]);
     }
   };
 
@@ -113,7 +105,8 @@ struct Fp8Pairs : Fp8Codes {
 
     KERNPROOF_INLINE void decode(const void* bytes, F32 (&cells)[2]) const {
       const U8 codes = read_unaligned<U8>(bytes);
-      const U8 lows = look_up_bytes(low[0], low[1], codes), highs = look_up_bytes(high[0], high[1], codes) | (codes & 0x80);
+      const U8 lows = look_up_bytes(low[0], low[1], codes),
+               highs = look_up_bytes(high[0], high[1], codes) | (codes & 0x80);
       cells[0] = F32(interleave<0>(lows, highs)), cells[1] = F32(interleave<1>(lows, highs));
     }
   };
@@ -122,7 +115,8 @@ struct Fp8Pairs : Fp8Codes {
     width /= 2, group_size = size / 2, format_.factor = 1;
     uint8_t low[128], high[128];
     for (int code = 0; code < 128; code += kLanes) {
-      const I32 bits = I32(matrix.dtype == DType::kE5M2 ? E5M2::decode(kLaneNumbers + code) : E4M3::decode(kLaneNumbers + code));
+      const I32 bits =
+          I32(matrix.dtype == DType::kE5M2 ? E5M2::decode(kLaneNumbers + code) : E4M3::decode(kLaneNumbers + code));
       for (int i = 0; i < kLanes; ++i) low[code + i] = bits[i] >> 16, high[code + i] = bits[i] >> 24 & 0x7F;
     }
     std::memcpy(tables_.low, low, sizeof low), std::memcpy(tables_.high, high, sizeof high);

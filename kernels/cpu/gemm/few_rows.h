@@ -5,21 +5,23 @@
 //   cells_of(from)           a vector of cells from them
 #pragma once
 
+#include <array>
 #include <functional>
 
 #include "gemm/multiply.h"
 
 namespace kernproof::gemm {
 
-// sums[row * sums_stride + i] = x[row] . weights[i]. The rows of x are padded with zeros to whole vectors.
-// Meanwhile it fetches, from `next` on, a `Share`th as many bytes as it reads.
-template <int Rows, int Columns, int Share, class Product, class T = Product::Stored, class Cell = Product::Arithmetic::Cell>
-void dot_block(const T* const (&weights)[Columns], int64_t width, const char* next, const Cell* x,
-               int64_t x_stride, Cell* sums, int64_t sums_stride) {
+// sums[row * sums_stride + i * part] = x[row] . weights[i]. The rows of x are padded with zeros to whole vectors.
+// Meanwhile it fetches `Fetched` rows, `ahead` bytes after those of `next`.
+template <int Rows, int Columns, int Fetched, class Product, class T = Product::Stored,
+          class Cell = Product::Arithmetic::Cell>
+void dot_block(const T* const* weights, int64_t width, const T* const* next, int64_t ahead, const Cell* x,
+               int64_t x_stride, Cell* sums, int64_t sums_stride, int64_t part) {
   using Arithmetic = Product::Arithmetic;
   using Sums = Arithmetic::Sums;
   constexpr int kStep = kLanes * Arithmetic::kPerCell;
-  constexpr int kFetched = Columns * kStep * sizeof(T) / Share, kSums = round_up(Rows * Columns, kLanes);
+  constexpr int kSums = round_up(Rows * Columns, kLanes);
   Sums partial[kSums];
   unrolled<kSums>([&](auto i) KERNPROOF_INLINE_LAMBDA { partial[i] = Sums{}; });
   const auto step = [&](auto read) KERNPROOF_INLINE_LAMBDA {
@@ -40,14 +42,19 @@ void dot_block(const T* const (&weights)[Columns], int64_t width, const char* ne
     std::fill(std::copy(weights[i] + whole, weights[i] + width, tails[i]), tails[i] + kStep, T{});
   }
 #pragma GCC unroll 1
-  for (int64_t k = 0; k < whole; k += kStep, x += kLanes, next += kFetched) {
-    for (int64_t line = 0; line < kFetched; line += 64) __builtin_prefetch(next + line, 0, 2);
+  for (int64_t k = 0; k < whole; k += kStep, x += kLanes) {
+    unrolled<Fetched>([&](auto i) KERNPROOF_INLINE_LAMBDA {
+      __builtin_prefetch(reinterpret_cast<const char*>(next[i] + k) + ahead);
+    });
     step([&](int i) KERNPROOF_INLINE_LAMBDA { return Product::cells_of(weights[i] + k); });
   }
   if (whole < width) step([&](int i) KERNPROOF_INLINE_LAMBDA { return Product::cells_of(tails[i]); });
   Cell totals[kSums];
-  unrolled<kSums / kLanes>([&](auto v) KERNPROOF_INLINE_LAMBDA { store(totals + v * kLanes, reduce_each(partial + v * kLanes, std::plus())); });
-  for (int row = 0; row < Rows; ++row) std::memcpy(sums + row * sums_stride, totals + row * Columns, Columns * sizeof(Cell));
+  unrolled<kSums / kLanes>([&](auto v) KERNPROOF_INLINE_LAMBDA {
+    store(totals + v * kLanes, reduce_each(partial + v * kLanes, std::plus()));
+  });
+  for (int row = 0; row < Rows; ++row)
+    for (int i = 0; i < Columns; ++i) sums[row * sums_stride + i * part] = totals[row * Columns + i];
 }
 
 template <int Columns, class Product>
@@ -55,27 +62,28 @@ void multiply_few_rows(const Product& product) {
   using T = Product::Stored;
   using Arithmetic = Product::Arithmetic;
   using Cell = Arithmetic::Cell;
-  using Block = decltype(&dot_block<1, Columns, 1, Product>);
-  constexpr Block kBlocks[] = {dot_block<1, Columns, 1, Product>, dot_block<2, Columns, 1, Product>,
-                               dot_block<3, Columns, 1, Product>, dot_block<4, Columns, 1, Product>};
+  constexpr std::array kBlocks = {dot_block<1, Columns, Columns, Product>, dot_block<2, Columns, Columns, Product>,
+                                  dot_block<3, Columns, Columns, Product>, dot_block<4, Columns, Columns, Product>};
   const Tensor& matrix = product.matrix;
-  const int64_t rows = product.rows, x_stride = product.depth + 16;
-  const int64_t ahead = Columns * matrix.stride(0) * sizeof(T);
+  const int64_t rows = product.rows, x_stride = product.depth + 16,
+                ahead = stream_lookahead(matrix.stride(0) * sizeof(T));
   parallel_for(product.columns, rows * (1 + product.depth / kProductsPerElement), [&](int64_t begin, int64_t end) {
-    const int64_t sums_stride = end - begin + Columns + kLanes;
+    // A block takes its weight rows from parts that lie far apart, so that each is one long stream through memory.
+    const int64_t part = ceil_div(end - begin, Columns), sums_stride = part * Columns + kLanes;
     const auto x = scratch<typename Arithmetic::Sums>(rows * x_stride / kLanes);
     const auto sums = std::make_unique<Cell[]>(rows * sums_stride);
     Cell* const cells = reinterpret_cast<Cell*>(x.get());
     for (int64_t row = 0; row < rows; ++row) product.read_x(row, 0, product.depth, cells + row * x_stride);
-    for (int64_t n = begin; n < end; n += Columns) {
+    for (int64_t n = 0; n < part; ++n) {
       const T* weights[Columns];
-      for (int i = 0; i < Columns; ++i) weights[i] = matrix.at<T>(std::min(n + i, end - 1));
-      const char* next = reinterpret_cast<const char*>(weights[0]) + ahead;
+      for (int i = 0; i < Columns; ++i) weights[i] = matrix.at<T>(std::min(begin + n + i * part, end - 1));
       for (int64_t row = 0; row < rows; row += 4) {
-        // The passes over these weights share the fetching of the next ones, in address order and at an even pace.
-        const bool shares = rows >= 8 && row + 4 <= rows;
-        const Block block = !shares ? kBlocks[std::min<int64_t>(4, rows - row) - 1] : rows < 12 ? dot_block<4, Columns, 2, Product> : dot_block<4, Columns, 3, Product>;
-        block(weights, matrix.size(1), next + (shares ? std::min<int64_t>(row / 4, 2) * ahead / (rows < 12 ? 2 : 3) : 0), cells + row * x_stride, x_stride, &sums[row * sums_stride + n - begin], sums_stride);
+        // Three passes or more share the fetching.
+        const bool shares = rows >= 12 && row + 4 <= rows;
+        const auto block =
+            shares ? dot_block<4, Columns, Columns / 3, Product> : kBlocks[std::min<int64_t>(4, rows - row) - 1];
+        block(weights, matrix.size(1), weights + (shares ? row / 4 % 3 * Columns / 3 : 0), ahead,
+              cells + row * x_stride, x_stride, &sums[row * sums_stride + n], sums_stride, part);
       }
     }
     for (int64_t row = 0; row < rows; ++row) product.finish(row, begin, end - begin, &sums[row * sums_stride]);

@@ -78,7 +78,8 @@ struct GroupedWeights {
   KERNPROOF_INLINE void dot_scaled(int64_t n, int64_t start, int64_t count, const float* x, F32 (&sums)[Rows],
                                    ScaleX scale_x) const {
     constexpr int kVectors = kChunk / kLanes, kChains = Rows == 1 ? 4 : 2;
-    constexpr int kStepChunks = std::max(64 / Codes::kChunkBytes, kChains / kVectors), kStepBytes = kStepChunks * Codes::kChunkBytes;
+    constexpr int kStepChunks = std::max(64 / Codes::kChunkBytes, kChains / kVectors),
+                  kStepBytes = kStepChunks * Codes::kChunkBytes;
     const Codes codes = weights;  // a copy that no store can alias stays in registers
     const int64_t size = codes.group_size, ahead = stream_lookahead(codes.matrix.stride(0));
     const char* bytes = codes.matrix.template at<char>(n) + bytes_of<Codes>(start);

@@ -120,7 +120,8 @@ class Int4PairDecoder {
         const U16 words = read_unaligned<U16>(from + 32 * i);
         const auto quarters = std::bit_cast<std::array<Vector<uint16_t, 8>, 4>>(
             __builtin_shufflevector(words, words, (L % 8 * 4 + L / 8)...));
-        for (int quarter = 0; quarter < 4; ++quarter) write_unaligned(to + quarter * Codes / 8 + 4 * i, quarters[quarter]);
+        for (int quarter = 0; quarter < 4; ++quarter)
+          write_unaligned(to + quarter * Codes / 8 + 4 * i, quarters[quarter]);
       }
     }(std::make_integer_sequence<int, 32>());
   }
@@ -133,7 +134,9 @@ class Int4PairDecoder {
     return tables;
   }();
 
-  KERNPROOF_INLINE F32 look_up(U32 codes) const { return F32(_mm512_permutexvar_epi16(__m512i(codes), __m512i(table_))); }
+  KERNPROOF_INLINE F32 look_up(U32 codes) const {
+    return F32(_mm512_permutexvar_epi16(__m512i(codes), __m512i(table_)));
+  }
 
   U16 table_;
 };

@@ -113,7 +113,8 @@ class Panels {
       for (int64_t group = 0, begin = 0, end = first_group_end_; begin < depth; ++group) {
         const float* const scales = scales_[group] + column;
         const int64_t x_stride = span_ / kLanes;
-        const F32* const x_scales = kScalesX ? &x_scales_[v * x_stride + first_group_ + group - first_x_group_] : nullptr;
+        const F32* const x_scales =
+            kScalesX ? &x_scales_[v * x_stride + first_group_ + group - first_x_group_] : nullptr;
         auto add = [=](int i, int c, F32 sum) KERNPROOF_INLINE_LAMBDA {
           if constexpr (kScalesX) sum *= x_scales[i * x_stride];
           sums[i * stride + c] = multiply_add(sum, splat(scales[c]), sums[i * stride + c]);

@@ -31,7 +31,8 @@ struct Fetches {
 // and c < Columns. A vector of x holds cell k of kLanes rows, and the depth is even.
 template <class Arithmetic, int Vectors, int Columns, int WeightStride, class Add>
 __attribute__((noinline)) void multiply_tile(const typename Arithmetic::Sums* x, int64_t x_stride,
-                                             const typename Arithmetic::Cell* weights, int64_t depth, Fetches& fetches, Add add) {
+                                             const typename Arithmetic::Cell* weights, int64_t depth, Fetches& fetches,
+                                             Add add) {
   using Sums = Arithmetic::Sums;
   Sums tile[Vectors * Columns];
   unrolled<Vectors * Columns>([&](auto i) KERNPROOF_INLINE_LAMBDA { tile[i] = Sums{}; });
@@ -44,14 +45,11 @@ __attribute__((noinline)) void multiply_tile(const typename Arithmetic::Sums* x,
     });
   };
   const char *const *next = fetches.next, *const *const end = fetches.end;
-  int64_t k = 0;
 #pragma GCC unroll 1
-  for (const int64_t fetching = std::min(depth, 2 * (end - next)); k < fetching; k += 2) {
-    __builtin_prefetch(*next++, 0, 2);
+  for (int64_t k = 0; k < depth; k += 2) {
+    if (next < end) __builtin_prefetch(*next++, 0, 2);
     step(k), step(k + 1);
   }
-#pragma GCC unroll 1
-  for (; k < depth; k += 2) step(k), step(k + 1);
   fetches.next = next;
   unrolled<Vectors * Columns>([&](auto i) KERNPROOF_INLINE_LAMBDA { add(i % Vectors, i / Vectors, tile[i]); });
 }

@@ -47,6 +47,9 @@ KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) { return sums + I32(_mm25
 
 KERNPROOF_INLINE bool any_above(I16 values, I16 limits) { return _mm256_movemask_epi8(__m256i(values > limits)); }
 
+KERNPROOF_INLINE void stream(void* to, I8 bytes) { _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(bytes)); }
+KERNPROOF_INLINE void end_streaming() { _mm_sfence(); }
+
 KERNPROOF_INLINE int compress(float* to, F32 x, I32 chosen) {
   static constexpr auto kLanesOfBits = [] {
     std::array<std::array<uint8_t, 8>, 256> table{};

@@ -39,7 +39,9 @@ KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) {
 
 KERNPROOF_INLINE I32 multiply_words(I16 a, I16 b) { return I32(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
 
-KERNPROOF_INLINE bool any_above(I16 values, I16 limits) { return _mm512_cmpgt_epi16_mask(__m512i(values), __m512i(limits)); }
+KERNPROOF_INLINE bool any_above(I16 values, I16 limits) {
+  return _mm512_cmpgt_epi16_mask(__m512i(values), __m512i(limits));
+}
 
 #define KERNPROOF_BYTE_DOT
 constexpr int kByteDotOffset = 128;
@@ -58,7 +60,9 @@ KERNPROOF_INLINE F32 dot_bfloat16(F32 sums, F32 a, F32 b) {
 KERNPROOF_INLINE U8 look_up_bytes(U8 low, U8 high, U8 places) { return __builtin_shuffle(low, high, places); }
 #else
 // Only AMD's has been measured to run at the rate of a float32 multiply-add.
-inline bool has_bfloat16_dot() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi"); }
+inline bool has_bfloat16_dot() {
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+}
 // The intrinsics would need these extensions for the whole library.
 KERNPROOF_INLINE F32 dot_bfloat16(F32 sums, F32 a, F32 b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "vm"(b));
@@ -77,6 +81,9 @@ KERNPROOF_INLINE int compress(float* to, F32 x, I32 chosen) {
 }
 
 #if !defined(KERNPROOF_EMULATED)
+KERNPROOF_INLINE void stream(void* to, I8 bytes) { _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(bytes)); }
+KERNPROOF_INLINE void end_streaming() { _mm_sfence(); }
+
 KERNPROOF_INLINE void keep_in_register(F32& value) { asm("" : "+v"(value)); }
 KERNPROOF_INLINE void keep_in_register(I32& value) { asm("" : "+v"(value)); }
 KERNPROOF_INLINE void pin(I32& sums) { asm volatile("" : "+v"(sums)); }

@@ -71,6 +71,9 @@ KERNPROOF_INLINE uint32_t lane_bits(I32 mask) { return (mask[0] & 1) | (mask[1] 
 
 #if defined(__SSE2__)
 KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) { return sums + I32(_mm_madd_epi16(__m128i(a), __m128i(b))); }
+
+KERNPROOF_INLINE void stream(void* to, I8 bytes) { _mm_stream_si128(static_cast<__m128i*>(to), __m128i(bytes)); }
+KERNPROOF_INLINE void end_streaming() { _mm_sfence(); }
 #endif
 
 }  // namespace kernproof

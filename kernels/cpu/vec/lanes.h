@@ -24,7 +24,9 @@ using U16 = Vector<uint16_t, 2 * kLanes>;
 using I8 = Vector<int8_t, 4 * kLanes>;
 using U8 = Vector<uint8_t, 4 * kLanes>;
 
-constexpr I32 kLaneNumbers = []<int... I>(std::integer_sequence<int, I...>) { return I32{I...}; }(std::make_integer_sequence<int, kLanes>());
+constexpr I32 kLaneNumbers = []<int... I>(std::integer_sequence<int, I...>) {
+  return I32{I...};
+}(std::make_integer_sequence<int, kLanes>());
 
 KERNPROOF_INLINE F32 splat(float value) { return value - F32{}; }
 KERNPROOF_INLINE I32 splat(int32_t value) { return value - I32{}; }

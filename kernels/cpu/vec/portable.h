@@ -38,6 +38,14 @@ KERNPROOF_INLINE bool any_above(I16 values, I16 limits) {
   return lane_bits(I32(values > limits) != 0);
 }
 
+// Writes a vector to an aligned place without reading its cache line first. `end_streaming` must follow.
+template <class = void>
+KERNPROOF_INLINE void stream(void* to, I8 bytes) {
+  write_unaligned(to, bytes);
+}
+template <class = void>
+KERNPROOF_INLINE void end_streaming() {}
+
 // Writes the lanes of x that are chosen to `to`, in order, and returns how many. It may write a whole vector.
 template <class = void>
 KERNPROOF_INLINE int compress(float* to, F32 x, I32 chosen) {

@@ -86,7 +86,7 @@ KERNPROOF_INLINE I8 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
   return I8(shuffle<[](int i) { return i % (kLanes / 4) * 4 + i / (kLanes / 4); }>(quads, quads));
 }
 
-// The bytes that `narrow` made of two vectors of words, in order.
+// What `narrow` made of two vectors, in order.
 KERNPROOF_INLINE I8 in_order(I8 narrowed) {
   const auto octets = Vector<int64_t, kLanes / 2>(narrowed);
   return I8(shuffle<[](int i) { return i % (kLanes / 4) * 2 + i / (kLanes / 4); }>(octets, octets));
