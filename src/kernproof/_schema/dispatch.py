@@ -2,6 +2,8 @@
 
 A decode step takes a few microseconds. So whatever does not depend on the data is cached in a `Plan`, and the
 path to it is written out for each op, as dataclasses do for `__init__`: loops over the arguments took twice as long.
+A plan is found by the options and addresses, and confirmed by one call of torch's guards. Only if that fails is it
+looked up by the tensors' shapes, strides and dtypes, which take several times as long to ask for from Python.
 """
 
 from collections.abc import Callable
@@ -28,18 +30,24 @@ def {name}({parameters}):
     if _is_compiling() and _is_tracing():
         return _traced({validate}, {out}, {arguments})
     {numbers}
-    _key = _addresses = None
+    _place = _plan = None
     try:
         if {no_out}:
-            _key, _addresses = ({key}), ({addresses})
+            _place, _tensors = ({options} {addresses}), ({tensors})
         else:
             {results} = out
-            _key, _addresses = ({key} type(out), {out_key}), ({addresses} {out_addresses})
-        _plan = _plans[_key]
+            _place, _tensors = ({options} {addresses} type(out), {out_addresses}), ({tensors} {result_list})
+        _plan = _recent[_place]
+        if not _plan.fits(*_tensors):
+            _plan = None
     except Exception:  # new, or not even the right kind of argument
         _plan = None
-    if _plan is None or _addresses not in _plan.safe_addresses:
-        _plan = _examine(_key, _addresses, ({arguments}), {out})
+    if _plan is None:
+        try:
+            _key = ({key}) if {no_out} else ({key} type(out), {out_key})
+        except Exception:
+            _key = None
+        _plan = _examine(_key, _place, _place and _tensors, ({arguments}), {out})
     if _plan.checks_values and (_plan.on_cpu or {validate}):
         _plan.check_values(({arguments}))
     if {no_out}:
@@ -51,27 +59,32 @@ def {name}({parameters}):
 
 def dispatcher(op: Op, backend: str, choose: Callable[[Op, Call], Launch]) -> Callable[..., Any]:
     plans: dict[Any, Plan] = {}
+    recent: dict[Any, Plan] = {}
 
-    def examine(key: Any, addresses: Any, values: tuple[Any, ...], out: Any) -> Plan:
+    def examine(key: Any, place: Any, tensors: Any, values: tuple[Any, ...], out: Any) -> Plan:
         """The slow path, for the first call with these shapes or at these addresses."""
         buffers = as_tuple(out) if len(op.results) > 1 or out is None else (out,)
         try:
             plan = _cached(plans, key) or Plan(op, values, None if out is None else buffers, choose)
-            plan.check_memory([*values, *buffers])
+            if key is None or place is None or place not in plan.safe_addresses:
+                plan.check_memory([*values, *buffers])
         except ArgumentError as error:
             raise ArgumentError(f"{op.name}: {error}") from None
-        if len(plans) >= _MAX_PLANS:
-            plans.clear()
-        if key is not None:
-            plans[key] = plan
-            plan.safe_addresses.add(addresses)
+        for cache in (plans, recent):
+            if len(cache) >= _MAX_PLANS:
+                cache.clear()
+        if key is not None and place is not None:
+            plans[key] = recent[place] = plan
+            plan.safe_addresses.add(place)
+            plan.learn(tensors)
         return plan
 
     scope = {
         "_is_compiling": torch.compiler.is_compiling,
         "_is_tracing": is_tracing,
         "_traced": traceable(op, backend),
-        "_plans": plans,
+        "_recent": recent,
+        **{f"_no_{name}": torch.empty(0, device="cpu") for name in op.tensors if name in op.defaults},
         "_examine": examine,
         "_as_tensor": partial(_as_tensor, op),
         "torch": torch,
@@ -112,6 +125,10 @@ def _source(op: Op) -> str:
         no_out="out is None" if op.results else "True",
         key=" ".join(map(describe, op.arguments)),
         out_key=" ".join(map(describe, op.results)),
+        options=" ".join(describe(name) for name in op.arguments if name not in op.tensors),
+        tensors=" ".join(
+            f"_no_{name} if {name} is None else {name}," if name in op.defaults else f"{name}," for name in op.tensors
+        ),
         addresses=" ".join(each_tensor(name, _ADDRESS) for name in op.tensors),
         out_addresses=" ".join(each_tensor(name, _ADDRESS) for name in op.results),
         results=", ".join(op.results) or "_",

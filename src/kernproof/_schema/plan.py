@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from kernproof._errors import ArgumentError
 from kernproof._schema.arguments import Call
@@ -53,8 +54,14 @@ class Plan:
             if other < target or other not in written
         ]
         self.interleaved: set[tuple[int, int, int]] = set()
+        self.fits: Callable[..., bool] = lambda *tensors: False
         self.safe_addresses: set[object] = set()
         """Those that have passed `check_memory`, as the dispatcher describes them."""
+
+    def learn(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Makes `fits` true of tensors like these. It is also false in another mode, and of one tensor given twice."""
+        if not self.fits(*tensors):
+            self.fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
     def check_memory(self, values: Sequence[Any]) -> None:
         if len(self.safe_addresses) >= _MAX_REMEMBERED:
