@@ -3,7 +3,9 @@
 import pytest
 
 from kernproof._bench import run
+from kernproof._bench.summary import summarize
 from kernproof._harness.check import Settings
+from kernproof._harness.results import BenchRow
 
 CASE = ("--case", "M=8,K=512,dtype=bf16", "--backend", "reference")
 
@@ -55,3 +57,33 @@ def test_a_cheat_gets_no_time(kernproof, candidate, cheat):
 
     assert timed.code == 1
     assert [row.get("status") for row in timed.rows if row["backend"] == "mine.py:f"] == ["fail"]
+
+
+def test_cases_in_other_forms(kernproof):
+    timed = kernproof("bench", "--op", "quant_int8", *CASE, "--vary", "Plain, bf16,f32", "--vary", "sliced,one-row,10x")
+
+    assert {row["case"].partition("/")[2]: row["recipe"] for row in timed.rows} == {
+        "": "quant_int8:M=8,K=512,dtype=bf16",
+        "f32": "quant_int8:M=8,K=512,dtype=f32",
+        "sliced": "quant_int8:M=8,K=512,dtype=bf16,x.layout=sliced",
+        "one-row": "quant_int8:M=1,K=512,dtype=bf16",
+        "10x": "quant_int8:M=80,K=512,dtype=bf16",
+    }
+    assert all(row["extra_bytes"] >= 0 for row in timed.rows)
+    assert "one-row" in kernproof("bench", *CASE[2:], "--vary", "onerow").err
+
+
+def test_the_mean_is_over_ops_with_a_native_peer():
+    def race(op, case, peer, ratio):
+        return [BenchRow(op, case, "mine", 1.0, False, speedup=ratio), BenchRow(op, case, f"peer:{peer}", ratio, True)]
+
+    rows = [
+        *race("quant_int8", "large", "vllm-cpp", 8.0),
+        *race("quant_int8", "small", "vllm-cpp", 2.0),
+        *race("load_shard", "rows", "torch", 1.0),
+        *race("min_p", "rows", "torch", 0.5),
+    ]
+
+    assert summarize(rows) == [
+        "mine: lowest ratio 0.50x (min_p rows); geometric mean 2.00x over the 2 op(s) that have a native peer"
+    ]

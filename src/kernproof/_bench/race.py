@@ -21,6 +21,7 @@ from kernproof._harness.worker import Crashed, Worker
 _TURNS = 5
 _TURN_SECONDS = 0.06
 _PATIENCE = 6
+_FAR_BEHIND = 3
 
 
 @dataclass
@@ -30,6 +31,11 @@ class Contestant:
     turns: list[Turn] = field(default_factory=list)
     finding: Finding | None = None
     is_out: bool = False
+    extra_bytes: int | None = None
+
+    @property
+    def calls(self) -> list[float]:
+        return [seconds for turn in self.turns for seconds in turn.seconds]
 
     def ask(self, op: str, method: str, *arguments: Any) -> Any:
         if self.is_out:
@@ -59,7 +65,7 @@ def race(
         )
         for _ in range(_TURNS):
             for each in contestants:
-                if turn := each.ask(op, "turn", _TURN_SECONDS):
+                if not _is_far_behind(each, contestants, op) and (turn := each.ask(op, "turn", _TURN_SECONDS)):
                     each.turns.append(turn)
             for name, measured in yardstick.call(60, "turn", _TURN_SECONDS / 2).items():
                 rates[name] += measured
@@ -67,6 +73,8 @@ def race(
 
     rows: list[Row] = []
     for each in contestants:
+        if not each.examiner.subject.is_peer:
+            each.extra_bytes = each.ask(op, "extra_bytes")
         each.ask(op, "leave")
         _unmask_cache(each)
         rows.append(_refusal(each, case, recipe) if each.is_out else _timing(each, case, recipe, rates))
@@ -76,6 +84,14 @@ def race(
         if peers and isinstance(row, BenchRow) and not row.peer:
             row.speedup = min(peers) / row.seconds
     return rows
+
+
+def _is_far_behind(contestant: Contestant, contestants: Sequence[Contestant], op: str) -> bool:
+    """A slow peer that cannot be the fastest one needs no more turns."""
+    peers = [each for each in contestants if each.examiner.subject.is_peer and each.turns and not _is_mark(each, op)]
+    if not any(each is contestant for each in peers):
+        return False
+    return min(contestant.calls) > max(_TURN_SECONDS, _FAR_BEHIND * min(median(each.calls) for each in peers))
 
 
 def _scrutiny(contestant: Contestant, op: str) -> Scrutiny:
@@ -98,7 +114,7 @@ def _unmask_cache(contestant: Contestant) -> None:
         or contestant.support.declaration.device not in (None, "cpu")
     ):
         return
-    repeated = median(seconds for turn in contestant.turns for seconds in turn.seconds)
+    repeated = median(contestant.calls)
     fresh = min(turn.on_other_data for turn in contestant.turns)
     if fresh > 10 * repeated + 2e-3:
         what = f"takes {repeated * 1e3:.3g} ms on repeated inputs but {fresh * 1e3:.3g} ms on new ones"
@@ -119,8 +135,8 @@ def _refusal(contestant: Contestant, case: str, recipe: Recipe) -> CheckRow:
 
 def _timing(contestant: Contestant, case: str, recipe: Recipe, rates: dict[str, list[float]]) -> BenchRow:
     spec, subject = spec_of(recipe.op), contestant.examiner.subject
-    calls = [seconds for turn in contestant.turns for seconds in turn.seconds]
-    low, seconds, high = quantiles(calls, n=4)
+    calls = contestant.calls
+    low, seconds, high = quantiles(calls, n=4) if len(calls) > 1 else 3 * calls
     size, flops = spec.traffic(recipe)
     shares = {name: {"copy": size, "matmul": flops}[name] / seconds / median(each) for name, each in rates.items()}
     limit = max(shares, key=shares.__getitem__)
@@ -142,4 +158,5 @@ def _timing(contestant: Contestant, case: str, recipe: Recipe, rates: dict[str, 
         limit=limit,
         notes=notes,
         version=contestant.support.version,
+        extra_bytes=contestant.extra_bytes,
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernproof._bench.memory import peak_growth
 from kernproof._harness.contracts import same_bits
 from kernproof._harness.finding import Failed, Finding
 from kernproof._harness.placement import POISONS
@@ -97,6 +98,14 @@ class Timer(Session):
             on_other_data = self._once(1)
             self.trial.stage.load(self.data[0], POISONS[0])
             return Turn(seconds, on_other_data)
+        return None
+
+    def extra_bytes(self) -> int | None:
+        call, restore = timed_parts(self.trial.stage)
+        restore()
+        self.trial.stage.returned = None
+        with self._noting_failure(), blamed_on_kernel():
+            return peak_growth(call, self.trial.stage.device)
         return None
 
     def leave(self) -> None:

@@ -9,6 +9,8 @@ from typer import Option
 from kernproof._backends.emulation import MACHINE_CODE
 from kernproof._backends.registry import built_in
 from kernproof._bench import run
+from kernproof._bench.summary import summarize
+from kernproof._bench.variations import VARIATIONS, varied
 from kernproof._cli import options
 from kernproof._cli.finish import finish
 from kernproof._cli.progress import progress
@@ -41,6 +43,9 @@ def bench(
     convention: options.Conventions = None,
     timeout: options.Timeout = Limits.timeout,
     memory_limit: options.Memory = options.MEMORY_GIB,
+    vary: Annotated[
+        options.Words, Option(metavar="KIND", help=f"Each case in another form: {', '.join(VARIATIONS)}.")
+    ] = None,
 ) -> None:
     """Check kernels, time them in turns, and check them again. --impl runs beside the best backend."""
     ops = options.chosen_ops(op, impl)
@@ -50,6 +55,9 @@ def bench(
         native = [name for name, each in built_in().items() if each.how == MACHINE_CODE and not each.missing()]
         subjects += map(named_subject, native[-1:] if impl else native[1:] or native)
     cases = _cases(ops, case)
+    if vary:
+        kinds = [kind.strip().lower() for each in vary for kind in each.split(",")]
+        cases = {name: forms for name, chosen in cases.items() if (forms := varied(spec_of(name), chosen, kinds))}
     require_writable(json)
     require_writable(html)
     if threads:
@@ -68,6 +76,8 @@ def bench(
     if timings := [row for row in rows if isinstance(row, BenchRow)]:
         show_timings(timings)
     show_remarks([row for row in rows if isinstance(row, CheckRow)])
+    for line in summarize(timings):
+        say(line)
     if timings:
         say(f"\nMedians of single calls, native, on {torch.get_num_threads()} thread(s).", "dim")
     finish(rows, json, html)

@@ -95,6 +95,8 @@ class BenchRow:
     """Over the fastest peer of the same run."""
     notes: list[str] = field(default_factory=list)
     version: str = ""
+    extra_bytes: int | None = None
+    """The most memory that a call took besides the tensors it was given. Peers are not measured."""
 
 
 Row = CheckRow | BenchRow
