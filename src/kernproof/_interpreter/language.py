@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import cache, reduce
 from types import FunctionType
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import triton.language as tl
@@ -64,7 +65,9 @@ def _changes() -> list[_Change]:
         *libraries,
     )
     before = [dict(vars(owner)) for owner in owners]
-    interpreter._patch_lang(FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
+    # Triton 3.6 gives each builtin a semantic of its own, which would bypass our hooks on the shared one.
+    with mock.patch.object(interpreter, "TritonSemantic", return_value=interpreter.interpreter_semantic):
+        interpreter._patch_lang(FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
     shortcuts.patch_types()
     tl.range = _loop
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())

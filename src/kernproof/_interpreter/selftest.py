@@ -20,16 +20,17 @@ def _probe(x: tl.tensor, results: tl.tensor) -> None:
     tl.store(results + 32 + lanes, values.to(tl.float8e4nv).to(tl.float32))
     tl.store(results + 48 + lanes, tl.sum(square, axis=1).to(tl.float32))
     tl.store(results + 64 + lanes, tl.max(tl.dot(square, square), axis=1))
+    tl.store(results + 80, 1 + tl.load(x, mask=tl.program_id(0) > 0, other=0))
 
 
 @cache
 def run() -> None:
     bfloat16 = 1.96875 + 2**-7
     x = torch.full((16,), 1.975, dtype=torch.float32, device="cpu")
-    results = x.new_zeros(5, 16)
+    results = x.new_zeros(6, 16)
     try:
         _probe[(1,)](x, results)
-        is_right = results[:, 0].tolist() == [bfloat16, -2 * bfloat16, 2.0, 16 * bfloat16, 16 * bfloat16**2]
+        is_right = results[:, 0].tolist() == [bfloat16, -2 * bfloat16, 2.0, 16 * bfloat16, 16 * bfloat16**2, 1]
     except Exception as error:
         raise CannotInterpret(f"the interpreter of Triton {triton.__version__}, which raised {error!r}") from error
     try:
