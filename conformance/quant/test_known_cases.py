@@ -147,6 +147,11 @@ def test_where_tiles_put_a_scale():
     assert torch.equal(untile_scales(tiled, 130, 5), scales)
 
 
+@pytest.mark.parametrize(("shape", "tiled_shape"), [((0, 5), (0, 8)), ((5, 0), (128, 0))])
+def test_empty_scales_can_be_tiled(shape, tiled_shape):
+    assert tile_scales(torch.zeros(shape, dtype=torch.uint8)).shape == tiled_shape
+
+
 def test_nibbles_pack_low_first():
     codes = torch.arange(4, dtype=torch.uint8)
 

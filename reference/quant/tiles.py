@@ -4,7 +4,6 @@ Tiles follow each other row by row. Inside one, scale (r, c) is byte (r % 32) * 
 """
 
 import torch
-from torch.nn.functional import pad
 
 SCALE_LAYOUTS = ("linear", "tiled")
 
@@ -18,7 +17,8 @@ def tile_scales(scales: torch.Tensor) -> torch.Tensor:
     if scales.itemsize != 1 or scales.ndim != 2:
         raise ValueError(f"scales must be a matrix of one-byte codes, got {scales.dtype} {list(scales.shape)}")
     rows, columns = scales_shape(scales.shape[0], scales.shape[1], "tiled")
-    padded = pad(scales.view(torch.uint8), (0, columns - scales.shape[1], 0, rows - scales.shape[0]))
+    padded = scales.new_zeros((rows, columns), dtype=torch.uint8)  # torch 2.9's pad refuses an empty matrix
+    padded[: scales.shape[0], : scales.shape[1]] = scales.view(torch.uint8)
     return padded.reshape(rows // 128, 4, 32, columns // 4, 4).transpose(1, 3).reshape(rows, columns).view(scales.dtype)
 
 
