@@ -23,7 +23,7 @@ struct Values {
   KERNPROOF_INLINE F32 nearest(F32 value) const {
     const F32 rounder =
         IsInteger ? splat(0x1.8p23f)
-                  : F32(max(I32(value) & 0x7F800000, splat(smallest_normal)) + ((dropped_bits << 23) + (1 << 22)));
+                  : F32(U32(max(I32(value) & 0x7F800000, splat(smallest_normal))) + (dropped_bits << 23 | 1u << 22));
     return value + rounder - rounder;
   }
 };
