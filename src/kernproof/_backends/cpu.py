@@ -8,6 +8,7 @@ from typing import Any
 
 import kernproof
 from kernproof._backends.backend import BuiltIn
+from kernproof._backends.sanitizer import UNDER_SANITIZER, with_poisoned_margins
 from kernproof._schema import Op
 from kernproof._schema.op import Launch
 
@@ -28,7 +29,12 @@ class Cpu(BuiltIn):
         self.library = f"{isa}_emulated" if is_emulated else isa
 
     def find_launch(self, op: Op) -> Launch | None:
-        return getattr(_library(self.library), op.name, None)
+        launch = getattr(_library(self.library), op.name, None)
+        return with_poisoned_margins(launch) if UNDER_SANITIZER and launch is not None else launch
+
+
+def runnable_sets() -> list[str]:
+    return [isa for isa in INSTRUCTION_SETS if not _missing(isa)]
 
 
 @cache
