@@ -26,7 +26,11 @@ def picture() -> str:
     if run.returncode != 1 or not failure:
         raise SystemExit(f"the example did not fail as it should:\n{run.stdout}{run.stderr}")
     console = Console(record=True, file=io.StringIO(), width=max(map(len, failure)))
-    for line in (Text(f"$ kernproof {' '.join(ARGUMENTS)}", "bold"), *failure):
+    for line in (
+        Text(f"$ kernproof {' '.join(ARGUMENTS)}", "bold"),
+        *failure,
+        Text(),
+    ):  # or the last underscores are cut off
         console.print(line)
     svg = console.export_svg(title="kernproof", unique_id="failure")
     return re.sub(r"@font-face \{.*?\}\s*", "", svg, flags=re.DOTALL)  # which would be fetched from elsewhere
