@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 from kernproof._harness import generate
 from kernproof._harness.checkpoint import Checkpoint
@@ -27,6 +27,7 @@ class CaseList:
     """The cases that the profile removed or made smaller, by reason."""
 
 
+@lru_cache(maxsize=16)  # most kernels of one op declare the same
 def list_cases(spec: Spec, support: Support, profile: str, seed: int, weights: Checkpoint | None = None) -> CaseList:
     effort, narrower, cases = effort_of(profile, support.how), Narrower(spec, support), CaseList()
     is_interpreted = support.how == "interpreted"

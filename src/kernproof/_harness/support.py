@@ -26,6 +26,9 @@ class Support:
     """Those that differ from the reference's."""
     version: str = ""
 
+    def __hash__(self) -> int:
+        return hash((self.options, self.takes_out, self.how))
+
 
 class Narrower:
     def __init__(self, spec: Spec, support: Support) -> None:
