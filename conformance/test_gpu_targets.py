@@ -35,7 +35,7 @@ SERVED = {
     "scaled_mm_int8": DECODE_AND_PREFILL,
     "scaled_mm_fp8": DECODE_AND_PREFILL,
     "mm_w4a16": [f"{line},dtype=bf16" for line in DECODE_AND_PREFILL],
-    "fused_moe": ["T=512,H=256,I=128,E=8,K=2,dtype=bf16"],
+    "fused_moe": [f"H=256,I=256,E=8,K=2,dtype=bf16,{each}" for each in ("T=512", "T=16,experts=int4,group_size=128")],
     "fake_quant": ["M=16,K=4096,dtype=bf16,format=nvfp4"],
     "load_shard": ["N=64,K=4096,dtype=bf16,source=bf16"],
     "scatter_embeddings": ["T=64,H=4096,dtype=bf16,source=bf16"],

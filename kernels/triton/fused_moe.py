@@ -48,13 +48,14 @@ def _accumulate(
     """Adds x times the weights' rows n, from column `start` on. Codes are exact in x's dtype; scales come last."""
     k = (start + tl.arange(0, DEPTH).to(tl.int64))[:, None]
     inside = in_n & (k < depth)
-    rows = weights[0] + expert * weights[1] + n * weights[2]
+    matrix = weights[0] + expert * weights[1]
     if CODES == "int4":
         pair = (start // 2 + tl.arange(0, DEPTH // 2).to(tl.int64))[None, :]
-        pairs = tl.load(tl.trans(rows) + pair * weights[3], mask=tl.trans(in_n) & (pair < depth // 2), other=0)
+        pairs_at = matrix + tl.trans(n) * weights[2] + pair * weights[3]  # AMD's compiler cannot transpose pointers
+        pairs = tl.load(pairs_at, mask=tl.trans(in_n) & (pair < depth // 2), other=0)
         values = tl.trans(nibbles(pairs)).to(tl.int32) - 8
     else:
-        values = tl.load(rows + k * weights[3], mask=inside, other=0.0)
+        values = tl.load(matrix + n * weights[2] + k * weights[3], mask=inside, other=0.0)
     if CODES == "e4m3fn":
         values = decode_e4m3(values)
     if CODES == "plain":
