@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kernproof
 from kernproof._harness import Draw
+from kernproof._harness.spec import parse_line, spec_of
 from kernproof.conformance.specs.quant_contract import MIDPOINT_SLACK
 from kernproof.reference import ops as reference
 from kernproof.reference.kv_cache import (
@@ -203,3 +204,13 @@ def test_a_step_is_one_graph_under_torch_compile():
 
     assert torch.equal(torch.compile(step, backend="aot_eager", fullgraph=True)(x, *caches), x)
     assert caches[0].flatten().tolist() == [0x40, 0xCC, 0, 0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_case_with_finite_stale_slots_has_nan_only_inside_sequences(seed):
+    """Or a kernel that declares that it needs a cleared cache would fail."""
+    recipe = parse_line(f"paged_attention:B=1,L=1,H=2,D=4,size=64,values=nonfinite,stale=finite,seed={seed}")
+    given = spec_of(recipe.op).build(recipe, Draw(seed, None))
+    for name in ("key_cache", "value_cache"):
+        given[name][given["block_table"][0, 0], 0] = 0
+        assert given[name].isfinite().all()

@@ -163,7 +163,7 @@ def leave_only(
     is_read = (tokens >= first[:, None, None]) & (tokens < end[:, None, None])
     is_stale = torch.ones(blocks * recipe.size, dtype=torch.bool)
     is_stale[(table[:, :, None] * recipe.size + torch.arange(recipe.size))[is_read]] = False
-    for pages in both_pages(recipe, caches) if recipe.stale != "finite" else ():
+    for pages in both_pages(recipe, caches) if recipe.stale != "finite" or recipe.values == "nonfinite" else ():
         for part in (pages.data, pages.own_scales):
             if part is not None:
                 _spoil(part, is_stale.view(blocks, recipe.size), recipe.stale)
@@ -175,8 +175,8 @@ def leave_only(
 
 
 def _spoil(part: torch.Tensor, where: torch.Tensor, stale: str) -> None:
-    if stale == "nan":
-        as_bits(part)[where] = -1
+    if stale != "huge":  # "finite" gets here only where NaN was scattered over the whole cache
+        as_bits(part)[where] = -1 if stale == "nan" else 0
     else:
         part[where] = math.inf if part.is_floating_point() else 0x7C
 
