@@ -29,6 +29,17 @@ def vllm_top_k_top_p() -> Candidate:
     return declare(dtypes="f32", prepare=_k_and_p_as_vllm_takes_them)(lambda logits, k, p: truncate(logits, k, p))
 
 
+@peer("vllm-triton", "top_k_top_p", package="vllm")
+def vllm_triton_top_k_top_p() -> Candidate:
+    truncate = vllm_module("v1.sample.ops.topk_topp_triton").apply_top_k_top_p_triton
+
+    @declare(dtypes="f32", contiguous=True, prepare=_k_and_p_as_vllm_takes_them)
+    def run(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
+        truncate(logits, k, p)
+
+    return run
+
+
 @peer("transformers", "top_k_top_p", package="transformers")
 def transformers_top_k_top_p() -> Candidate:
     from transformers import TopKLogitsWarper, TopPLogitsWarper

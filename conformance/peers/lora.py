@@ -89,7 +89,7 @@ def vllm_triton_shrink() -> Callable[..., Any]:
     shrink = _vllm_kernels("lora_shrink")
 
     # It launches 64 programs for each adapter and tile, which takes the interpreter minutes.
-    @declare(dtypes=["f16", "bf16"], contiguous=True, at_most={} if has_gpu() else {"L": 8, "T": 64})
+    @declare(dtypes=["f16", "bf16"], contiguous=True, at_most={} if has_gpu() else {"L": 4, "T": 32, "R": 32})
     def run(x: Tensor, a: Tensor, ids: Tensor, scale: float, out: Tensor) -> None:
         shrink(x, [a], out[None].zero_(), *_vllm_batch(ids, len(a)), scale)
 

@@ -42,6 +42,12 @@ def _lora_embedding(y: Tensor, tokens: Tensor, a: Tensor, b: Tensor, ids: Tensor
     _lora_expand(y, a[ids, tokens], b, ids)
 
 
+@declare(only={"slots": ["shuffled", "ordered", "ends"]})
+def _kv_write(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    places = slots // keys.shape[1], slots % keys.shape[1]
+    keys[places], values[places] = key, value
+
+
 def _kv_gather(keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
     is_read = torch.arange(table.shape[1] * keys.shape[1], device=keys.device) < lengths[:, None]
     return tuple(torch.where(is_read[:, :, None, None], cache[table].flatten(1, 2), 0) for cache in (keys, values))
@@ -77,6 +83,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "lora_shrink": _lora_shrink,
     "lora_expand": _lora_expand,
     "lora_embedding": _lora_embedding,
+    "kv_write": _kv_write,
     "kv_gather": _kv_gather,
     "paged_attention": _decode,
     "top_k_top_p": _top_k_top_p,
