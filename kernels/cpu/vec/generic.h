@@ -39,7 +39,7 @@ KERNPROOF_INLINE void store(BFloat16* to, F32 value) {
 KERNPROOF_INLINE void store(Half* to, F32 value) {
   const I32 magnitude = I32(value) & 0x7FFFFFFF;
   const I32 subnormal = I32(F32(magnitude) + 0.5f) - 0x3F000000;
-  const I32 normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
+  const I32 normal = I32(U32(magnitude) - (112 << 23) + 0xFFF + ((U32(magnitude) >> 13) & 1)) >> 13;
   const I32 beyond = magnitude > 0x7F800000 ? splat(0x7E00) : splat(0x7C00);
   const I32 bits = magnitude >= (143 << 23) ? beyond : magnitude < (113 << 23) ? subnormal : normal;
   write_unaligned(to, __builtin_convertvector(bits | ((I32(value) >> 16) & 0x8000), Vector<uint16_t, kLanes>));
