@@ -147,7 +147,7 @@ def test_a_launcher_that_waits_is_noticed(monkeypatch, wait):
         "dequant:M=9,K=70,format=e4m3fn",
         "kv_gather:B=2,L=9,H=2,D=20,size=4,kv_cache_dtype=fp8,values=bits",
         "paged_attention:B=2,L=300,H=1,group=3,D=20,size=4,kv_cache_dtype=fp8_e5m2,values=edges,stale=nan",
-        "fused_moe:T=3,H=32,I=32,E=2,K=2,dtype=bf16,experts=fp8",
+        "fused_moe:T=17,H=32,I=32,E=2,K=2,dtype=bf16,experts=fp8",
     ],
 )
 def test_each_targets_own_tiles_and_casts_are_right(line, target):

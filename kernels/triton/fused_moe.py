@@ -203,10 +203,9 @@ def _plan(ids: Tensor, experts: int, rows: int) -> tuple[Tensor, ...]:
     )
 
 
-def _groups(x: Tensor, depth: int, scales: Tensor | None) -> dict[str, object]:
+def _groups(longest: int, depth: int, scales: Tensor | None) -> dict[str, object]:
     """A step along the depth lies within one group if it can."""
     size = depth if scales is None else depth // scales.shape[2]
-    longest = _STEP_BYTES // x.itemsize
     step = longest if size == depth else math.gcd(size, longest)
     return {"group_size": size, "ONE_GROUP": step >= 16, "DEPTH": step if step >= 16 else 32}
 
@@ -232,15 +231,17 @@ def fused_moe(
     plan = _plan(topk_ids, experts, rows)
     hidden, parts = x.new_empty(routes, width), x.new_empty(routes, size, dtype=torch.float32)
     common = {"group_rows": group_rows, "CODES": _CODES.get(w13.dtype, "plain"), "ROWS": rows, "COLUMNS": 64}
+    by_arithmetic = w13.dtype == torch.float8_e4m3fn and current_gpu().readable(w13).dtype == torch.uint8
+    longest = 16 if by_arithmetic and rows == 64 else _STEP_BYTES // x.itemsize  # such decoding takes registers
     common["num_stages"] = current_gpu().stages((rows + 2 * 64) * _STEP_BYTES)
     _gate_up[(len(plan[3]), triton.cdiv(width, 64))](
         *(plan, _strided(x), _strided(w13), _strided(w13_scale), hidden, experts, top_k, size, width),
         ACTIVATION=activation,
-        **common | _groups(x, size, w13_scale),
+        **common | _groups(longest, size, w13_scale),
     )
     _down[(len(plan[3]), triton.cdiv(size, 64))](
         *(plan, hidden, _strided(w2), _strided(w2_scale), parts, experts, size, width),
-        **common | _groups(x, width, w2_scale),
+        **common | _groups(longest, width, w2_scale),
     )
     _combine[(triton.cdiv(tokens, 8), triton.cdiv(size, 256))](
         *(parts, _strided(topk_weights), _strided(topk_ids), _strided(y), tokens, experts, top_k, size),

@@ -115,8 +115,10 @@ def read_heads(
     elif FORMAT == "e5m2":
         x = decode(code, 5, 2, 15, 0x7F, 57344.0)
     else:
-        scale_code = tl.load(own_scales_at(pages, block, place, head) + column // 16, mask=inside, other=0)
-        x = decode_e2m1(code) * decode_e4m3(scale_code)
+        group = first // 16 + tl.arange(0, COLUMNS // 16)[None, :]
+        scales = tl.load(own_scales_at(pages, block, place, head) + group, mask=live & (group < width // 16), other=0)
+        blocks = tl.reshape(decode_e2m1(code), (code.shape[0], COLUMNS // 16, 16))
+        x = tl.reshape(blocks * decode_e4m3(scales)[:, :, None], (code.shape[0], COLUMNS))
 
     if OWN_SCALES and FORMAT != "e2m1":
         x = tl.where(inside, x * tl.load(own_scales_at(pages, block, place, head), mask=live, other=0.0), 0.0)

@@ -219,8 +219,9 @@ def paged_attention(
         segments = min(triton.cdiv(max(min(window, longest), 1), _SHORTEST_SEGMENT.value), _SEGMENTS.value)
     else:
         rows, segments = tokens, 1
-        # Many rows leave fewer registers for keys, and fewer still if those are decoded by arithmetic.
-        tokens = max(tokens // (4 if sides[0][0].dtype == torch.uint8 else 2), 16)
+        tokens = max(tokens // 2, 16)  # many rows leave fewer registers for the keys
+        if sides[0][0].dtype == torch.uint8:  # and so does decoding those by arithmetic
+            rows = tokens
         tiles, starts = queries * group // rows + sequences, query_start_loc
     parts, across = None, triton.cdiv(width, columns)
     if segments > 1:  # each one's maximum, total and sums
