@@ -12,7 +12,9 @@ define build_libraries
 endef
 
 # $(call check_under_qemu,PROCESSOR,PYTHON,THE BACKEND THAT IT SHOULD CHOOSE)
-check_under_qemu = QEMU_CPU=$1 OMP_WAIT_POLICY=passive $2 scripts/check_choice.py $3 --profile quick --timeout 300
+# Settings that tie numpy and torch to this machine's processor would be wrong for the emulated one.
+check_under_qemu = env -u OPENBLAS_CORETYPE -u ATEN_CPU_CAPABILITY QEMU_CPU=$1 OMP_WAIT_POLICY=passive \
+	$2 scripts/check_choice.py $3 --profile quick --timeout 300
 
 QEMU := build/qemu
 
@@ -38,7 +40,7 @@ arm-generic: $(ARM_ROOT)/.ready arm-libraries
 	$(call check_under_qemu,cortex-a72,$(ARM_PYTHON),cpu-generic) --backend cpu-neon --suffix=-generic \
 		$(GENERIC_OPS) $(ARGS)
 
-# Between them, these ops use each primitive of vec/neon.h that has no portable twin.
+# These ops lean most on vec/neon.h: the byte dot, compression, narrowing and widening.
 arm-short: $(VENV)/.tools  ## The same for a few ops, built with less optimization
 	@$(MAKE) --no-print-directory --jobs 2 --output-sync arm \
 		ARM_LIBRARIES=build/arm/short ARM_OPTIMIZATION=-DCMAKE_CXX_FLAGS=-O1 \
@@ -88,6 +90,7 @@ SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	KERNPROOF_LIBRARIES=$(CURDIR)/build/sanitized OMP_WAIT_POLICY=passive
 
+# `make sanitize SANITIZED_SETS=avx2` builds and checks one set.
 sanitize: build  ## Check the C++ kernels that run here under AddressSanitizer and UBSan
 	$(eval SANITIZED_SETS := $(SANITIZED_SETS))
 	$(call build_libraries,build/sanitized,$(SANITIZED_SETS),-DCMAKE_CXX_FLAGS='$(SANITIZER_FLAGS)')
