@@ -1,7 +1,7 @@
 // load_shard and scatter_embeddings.
 #include "export.h"
+#include "pairs.h"
 #include "parallel.h"
-#include "vec/vec.h"
 
 namespace kernproof {
 namespace {
@@ -27,8 +27,10 @@ void cast_run(const char* from, int64_t from_step, char* to, int64_t to_step, in
   To* target = reinterpret_cast<To*>(to);
   int64_t done = 0;
   if (from_step == 1 && to_step == 1) {
-#pragma GCC unroll 4
-    for (; done + kLanes <= count; done += kLanes) store(target + done, load(source + done));
+#pragma GCC unroll 2
+    for (; done + 2 * kLanes <= count; done += 2 * kLanes) {
+      store_two(target + done, load(source + done), load(source + done + kLanes));
+    }
   }
   for (; done < count; done += kLanes) {
     const int64_t lanes = std::min<int64_t>(kLanes, count - done);
@@ -69,7 +71,6 @@ struct Window {
   bool is_dense(int64_t columns) const { return column_step == 1 && row_step == columns; }
 };
 
-#if defined(KERNPROOF_AVX2) || defined(KERNPROOF_AVX512)
 // A target this large leaves the cache anyway, and a streaming store need not read its line first.
 constexpr int64_t kStreamingBytes = 16 << 20;
 
@@ -80,14 +81,13 @@ void stream_run(CopyRun run, const char* from, int64_t from_size, char* to, int6
   run(from, 1, to, 1, done);
   for (; done + step <= count; done += step) {
     run(from + done * from_size, 1, staged, 1, step);
-    for (size_t at = 0; at < sizeof staged; at += 32) {
-      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + done * to_size + at), read_unaligned<__m256i>(staged + at));
+    for (size_t at = 0; at < sizeof staged; at += sizeof(I8)) {
+      stream(to + done * to_size + at, read_unaligned<I8>(staged + at));
     }
   }
   run(from + done * from_size, 1, to + done * to_size, 1, count - done);
-  _mm_sfence();
+  end_streaming();
 }
-#endif
 
 // A transposed source goes through a tile, so that both sides are visited along their cache lines.
 void copy_transposed(const Window& from, const Window& to, int64_t rows, int64_t columns, CopyRun run, CopyRun move) {
@@ -118,13 +118,11 @@ void load_shard(Tensor param, Tensor weight, int64_t dim, int64_t start, int64_t
   }
   const CopyRun run = copy_run_for(weight, param);
   const auto copy = [&](int64_t row, int64_t column, int64_t count) {
-#if defined(KERNPROOF_AVX2) || defined(KERNPROOF_AVX512)
     const bool whole_elements = reinterpret_cast<uintptr_t>(to.first) % to.itemsize == 0;
     if (count * to.itemsize >= kStreamingBytes / 16 && rows * columns * to.itemsize >= kStreamingBytes &&
         from.column_step == 1 && to.column_step == 1 && whole_elements) {
       return stream_run(run, from.at(row, column), from.itemsize, to.at(row, column), to.itemsize, count);
     }
-#endif
     run(from.at(row, column), from.column_step, to.at(row, column), to.column_step, count);
   };
 

@@ -1,6 +1,7 @@
 // fused_moe. Each expert multiplies all of its tokens at once, straight from its stored weights.
 // Intermediate values are float32, but for the factors of a bfloat16 dot product.
 #include <atomic>
+#include <span>
 
 #include "bfloat16_dot.h"
 #include "experts.h"
@@ -16,7 +17,9 @@ using namespace gemm;
 
 // Tokens are taken this many at a time, which bounds the scratch memory.
 constexpr int64_t kTokensAtOnce = 2048;
-constexpr int kFewRows = 8;
+// Experts with few tokens are taken together, up to this many routes, so that threads seldom wait for each other.
+constexpr int64_t kRoutesAtOnce = 256;
+constexpr int kFewRows = kLanes == 16 ? 16 : 8;
 
 struct Route {
   int64_t expert, token;
@@ -47,6 +50,17 @@ std::vector<Route> routes_of(const Tensor& weights, const Tensor& ids, int64_t e
   return routes;
 }
 
+// The routes of each of the first experts, for as many experts as have `most` routes together.
+std::vector<std::span<const Route>> next_batch(std::span<const Route> routes, size_t most) {
+  std::vector<std::span<const Route>> batch;
+  for (size_t begin = 0, end = 0; begin < routes.size(); begin = end) {
+    while (end < routes.size() && routes[end].expert == routes[begin].expert) ++end;
+    if (end > most) break;
+    batch.push_back(routes.subspan(begin, end - begin));
+  }
+  return batch;
+}
+
 // Either of an expert's products. The first gathers its tokens' rows of x, and writes a row for each route. The
 // second reads those, and adds them, weighted, to its tokens' rows.
 struct Step {
@@ -61,6 +75,9 @@ struct Step {
 
   void read(int64_t m, int64_t start, int64_t count, float* into) const {
     const int64_t present = std::min(count, x_width - start), row = is_first ? routes[m].token : m;
+    const int64_t next = is_first ? routes[std::min(m + 2, rows - 1)].token : m + 2;
+    prefetch_bytes(x.bytes + (next * x.stride(0) + start) * x.itemsize,
+                   std::min<int64_t>(present, kStripDepth) * x.itemsize);
     read_floats(x, row * x.stride(0) + start * x.stride(1), x.stride(1), present, into);
     std::fill(into + present, into + count, 0.0f);
   }
@@ -83,15 +100,15 @@ struct ExpertProduct : Weights, Step {
 };
 
 template <class Weights>
-void multiply_by(const Expert& expert, const Step& step) {
-  multiply(ExpertProduct<Weights>{Weights(expert), step});
+void multiply_by(const Expert& expert, const Step& step, int64_t begin, int64_t end) {
+  multiply(ExpertProduct<Weights>{Weights(expert), step}, begin, end);
 }
 
 #if defined(KERNPROOF_BFLOAT16_DOT)
 // It asks for float32 where a subnormal factor could matter. Looking through all weights would take as long as the
 // product, but while x is below 2^30 a lost subnormal weight shows only in a tiny sum.
 struct PairedProduct : PairedWeights, Step {
-  mutable std::vector<std::atomic<bool>> is_searched = std::vector<std::atomic<bool>>(columns);
+  mutable std::vector<bool> is_searched = {};
 
   void read_x(int64_t m, int64_t start, int64_t count, float* into) const {
     LeastBFloat16 least;
@@ -126,7 +143,9 @@ struct PairedProduct : PairedWeights, Step {
   }
 
   void search(int64_t n) const {
-    if (is_searched[n] || is_searched[n].exchange(true)) return;
+    is_searched.resize(columns);
+    if (is_searched[n]) return;
+    is_searched[n] = true;
     LeastBFloat16 least;
     for (int64_t k = 0; k < depth; k += kLanes) least.include(cells_of(matrix.at<BFloat16>(n) + 2 * k));
     if (least.is_below(0x1p-126f)) *needs_float32 = true;
@@ -135,16 +154,18 @@ struct PairedProduct : PairedWeights, Step {
 #endif
 
 template <class T>
-void multiply_by_plain(const Expert& expert, const Step& step) {
+void multiply_by_plain(const Expert& expert, const Step& step, int64_t begin, int64_t end) {
 #if defined(KERNPROOF_BFLOAT16_DOT)
   if (std::is_same_v<T, BFloat16> && step.needs_float32 && has_bfloat16_dot() && step.x.stride(1) == 1 &&
       expert.matrix.stride(1) == 1 && expert.matrix.size(1) % (2 * kLanes) == 0) {
     const PairedProduct product{{expert.matrix}, step};
-    return step.rows < 2 * kLanes ? multiply_few_rows<6>(product) : multiply_in_blocks(product);
+    return step.rows < 2 * kLanes ? multiply_few_rows<6>(product, begin, end) : multiply(product, begin, end);
   }
 #endif
-  if (step.rows > kFewRows || expert.matrix.stride(1) != 1) return multiply_by<PlainWeights<T>>(expert, step);
-  multiply_few_rows<3>(ExpertProduct<PlainWeights<T>>{PlainWeights<T>(expert), step});
+  if (step.rows > kFewRows || expert.matrix.stride(1) != 1)
+    return multiply_by<PlainWeights<T>>(expert, step, begin, end);
+  multiply_few_rows<kRegisters == 32 ? 6 : 3>(ExpertProduct<PlainWeights<T>>{PlainWeights<T>(expert), step}, begin,
+                                              end);
 }
 
 auto multiplier_of(DType dtype) {
@@ -198,11 +219,11 @@ void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk
 
   // The extra cache line keeps rows of a power-of-two width out of each other's cache sets.
   const int64_t most = std::min(tokens, kTokensAtOnce), totals_stride = hidden + 16;
+  const int64_t most_routes = std::max(most, std::min(most * topk_ids.size(1), kRoutesAtOnce));
   const int64_t strides[2] = {2 * width + 16, 1};
-  if (double(most) * double(std::max(totals_stride, strides[0])) > 0x1p60) throw std::bad_alloc();
+  if (double(most_routes) * double(std::max(totals_stride, strides[0])) > 0x1p60) throw std::bad_alloc();
   const auto totals = std::make_unique_for_overwrite<float[]>(most * totals_stride);
-  const auto gate_up = std::make_unique_for_overwrite<float[]>(most * strides[0]);
-  const Tensor gated = {reinterpret_cast<char*>(gate_up.get()), DType::kFloat32, 4, 2, nullptr, strides};
+  const auto gate_up = std::make_unique_for_overwrite<float[]>(most_routes * strides[0]);
   const Output output(y, std::nullopt);
 
   const auto add_up = [&](int64_t first, int64_t count, std::atomic<bool>* needs_float32) {
@@ -210,15 +231,35 @@ void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk
       std::fill(&totals[begin * totals_stride], totals.get() + end * totals_stride, 0.0f);
     });
     const std::vector<Route> routes = routes_of(topk_weights, topk_ids, w13.size(0), first, first + count);
-    for (size_t begin = 0, end = 0; width && begin < routes.size(); begin = end) {
-      const int64_t index = routes[begin].expert;
-      while (end < routes.size() && routes[end].expert == index) ++end;
-      const int64_t rows = end - begin;
-      multiply_step(expert(w13, w13_scale, index),
-                    {true, &routes[begin], rows, x, hidden, gate_up.get(), strides[0], 0, needs_float32});
+    for (size_t done = 0; width && done < routes.size();) {
+      const std::vector<std::span<const Route>> batch = next_batch(std::span(routes).subspan(done), most_routes);
+      const Route* const start = &routes[done];
+      const int64_t rows = batch.back().data() + batch.back().size() - start, threads = omp_get_max_threads();
+      auto multiply_strips = [&](bool is_first, std::span<const Route> own, int64_t begin, int64_t end) {
+        float* const own_rows = &gate_up[(own.data() - start) * strides[0]];
+        const Tensor gated = {reinterpret_cast<char*>(own_rows), DType::kFloat32, 4, 2, nullptr, strides};
+        const int64_t count = own.size(), index = own[0].expert;
+        const Step step =
+            is_first ? Step{true, own.data(), count, x, hidden, own_rows, strides[0], 0, needs_float32}
+                     : Step{false, own.data(), count, gated, width, totals.get(), totals_stride, first, needs_float32};
+        multiply_step(is_first ? expert(w13, w13_scale, index) : expert(w2, w2_scale, index), step,
+                      begin * kStripColumns, std::min(end * kStripColumns, is_first ? 2 * width : hidden));
+      };
+      const int64_t strips = ceil_div(2 * width, kStripColumns), experts = batch.size();
+      const int64_t pieces = std::min(strips, experts > 2 ? ceil_div(4 * threads, experts) : threads);
+      std::atomic<int64_t> next = 0;
+      parallel_for(experts * pieces, rows * hidden * width / (experts * pieces), [&](int64_t, int64_t) {
+        for (int64_t task; (task = next++) < experts * pieces;) {
+          multiply_strips(true, batch[task / pieces], task % pieces * strips / pieces,
+                          (task % pieces + 1) * strips / pieces);
+        }
+      });
       gate(gate_up.get(), rows, strides[0], width);
-      multiply_step(expert(w2, w2_scale, index),
-                    {false, &routes[begin], rows, gated, width, totals.get(), totals_stride, first, needs_float32});
+      // A column's experts are added by one thread, in order.
+      parallel_for(ceil_div(hidden, kStripColumns), rows * width * kStripColumns / 2, [&](int64_t begin, int64_t end) {
+        for (const auto own : batch) multiply_strips(false, own, begin, end);
+      });
+      done += rows;
     }
   };
   for (int64_t first = 0; first < tokens; first += most) {

@@ -30,8 +30,16 @@ KERNPROOF_INLINE Range range_of(const T* run, int64_t count) {
     below = max(below, read_unaligned<Unsigned>(from));
   };
   if (count >= kStep) {
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < count - kStep; i += kStep) include(run + i);
+    int64_t i = 0;
+    for (; i + 4 * kStep <= count; i += 4 * kStep) {
+      I32 bits[4];
+      unrolled<4>([&](auto j) KERNPROOF_INLINE_LAMBDA {
+        bits[j] = read_unaligned<I32>(run + i + j * kStep), keep_in_register(bits[j]);
+      });
+      above = max(above, max(max(Signed(bits[0]), Signed(bits[1])), max(Signed(bits[2]), Signed(bits[3]))));
+      below = max(below, max(max(Unsigned(bits[0]), Unsigned(bits[1])), max(Unsigned(bits[2]), Unsigned(bits[3]))));
+    }
+    for (; i < count - kStep; i += kStep) include(run + i);
     include(run + count - kStep);
   } else {
     T padded[kStep] = {};
@@ -103,8 +111,8 @@ void for_each_group(const Tensor& x, const Tensor& out, Grouping grouping, Choos
     const int64_t out_row = out.stride(0), out_group = size * out.stride(1);
     for (int64_t band = begin / across; band * across < end; ++band) {
       const int64_t top = band * rows, bottom = min(top + rows, height);
-      const int64_t down = top / group_rows, last = min(end - band * across, across);
-      const bool is_first = top % group_rows == 0;
+      const int64_t down = group_rows == 1 ? top : top / group_rows, last = min(end - band * across, across);
+      const bool is_first = top == down * group_rows;
       for (int64_t group = max<int64_t>(begin - band * across, 0); group < last; ++group) {
         auto read = [&](int64_t row)
                         KERNPROOF_INLINE_LAMBDA { return input.read(elements + row * x_row + group * x_group, count); };

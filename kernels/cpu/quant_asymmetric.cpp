@@ -24,7 +24,7 @@ void quant_int8_asymmetric(Tensor x, std::optional<Tensor> scale, std::optional<
       const F32 inverse = splat(1.0f / grid.scale);
       const I32 shift = splat(grid.zero_point);
       if (!is_static && std::isfinite(grid.scale)) {
-        // Nothing is far out of range, but the rounded zero point can move either end a step beyond it.
+        // The rounded zero point can move either end a step out of range, which narrowing puts right.
         int64_t i = 0;
         for (; std::is_same_v<T, BFloat16> && i + 4 * kLanes <= count; i += 4 * kLanes) {
           prefetch_ahead(run + i, ahead, 4 * kLanes * sizeof(T));
@@ -33,9 +33,8 @@ void quant_int8_asymmetric(Tensor x, std::optional<Tensor> scale, std::optional<
           };
           write_unaligned(to + i, in_order(narrow(words(run + i), words(run + i + 2 * kLanes))));
         }
-        return encode_run(run + i, to + i, count - i, ahead, [&](F32 value) KERNPROOF_INLINE_LAMBDA {
-          return min(max(round_to_int(value * inverse) + shift, splat(-128)), splat(127));
-        });
+        return encode_run(run + i, to + i, count - i, ahead,
+                          [&](F32 value) KERNPROOF_INLINE_LAMBDA { return round_to_int(value * inverse) + shift; });
       }
       const F32 least = to_floats(-128 - shift), most = to_floats(127 - shift);
       encode_run(run, to, count, ahead, [&](F32 value) KERNPROOF_INLINE_LAMBDA {

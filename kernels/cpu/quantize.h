@@ -87,7 +87,8 @@ KERNPROOF_INLINE float dynamic_scale(int32_t amax_bits, bool power_of_two = fals
   return dynamic_scale(amax_bits, Format::kMax, power_of_two);
 }
 
-// codes[i] = encode(run[i]). The run was just read for its amax, so meanwhile this fetches the bytes `ahead` of it.
+// codes[i] = encode(run[i]), saturating. The run was just read for its amax, so meanwhile this fetches the bytes
+// `ahead` of it.
 template <class T, class Encode>
 KERNPROOF_INLINE void encode_run(const T* run, int8_t* codes, int64_t count, int64_t ahead, Encode encode) {
   constexpr int64_t kStep = 4 * kLanes;
@@ -98,8 +99,15 @@ KERNPROOF_INLINE void encode_run(const T* run, int8_t* codes, int64_t count, int
     write_unaligned(codes + i, pack_bytes(encode(load(from)), encode(load(from + kLanes)),
                                           encode(load(from + 2 * kLanes)), encode(load(from + 3 * kLanes))));
   }
-  for (; i + kLanes <= count; i += kLanes) store(codes + i, encode(load(run + i)));
-  if (i < count) store(codes + i, encode(load(run + i, count - i)), count - i);
+  auto bytes = [&](F32 x) KERNPROOF_INLINE_LAMBDA { return pack_bytes(encode(x), I32{}, I32{}, I32{}); };
+  for (; i + kLanes <= count; i += kLanes) {
+    const I8 first = bytes(load(run + i));
+    std::memcpy(codes + i, &first, kLanes);
+  }
+  if (i < count) {
+    const I8 first = bytes(load(run + i, count - i));
+    std::memcpy(codes + i, &first, count - i);
+  }
 }
 
 // Under any scale. An infinite input gets the NaN code, where the format has one.

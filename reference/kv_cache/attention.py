@@ -51,6 +51,8 @@ def _results(call: Call) -> tuple[Result]:
 
 
 def _check_values(call: Call) -> None:
+    if call.query_start_loc is None and call.sliding_window is None:
+        return check_blocks(call, 0, call.seq_lens)
     end, counts = call.seq_lens.long(), 1
     if call.query_start_loc is not None:
         starts = call.query_start_loc.tolist()

@@ -6,6 +6,7 @@ import torch
 
 from kernproof._schema import FLOATS, INDICES, ArgumentError, Between, Call, OneOf, Tensor, positive_scale
 from kernproof._schema.arguments import Argument, shown
+from kernproof._schema.values import extremes
 from kernproof.reference.kv_cache.dtypes import cache_dtype_name
 from kernproof.reference.kv_cache.nvfp4_pages import nvfp4_split_data_scale
 from kernproof.reference.kv_cache.storage import NVFP4_BLOCK, STORAGES, storage_of
@@ -93,8 +94,8 @@ def check_blocks(call: Call, first: torch.Tensor | int, end: torch.Tensor) -> No
     table = call.block_table
     if table.numel() == 0:
         return
-    low, high = torch.aminmax(table)
-    if low.item() >= 0 and high.item() < call.blocks:
+    low, high = extremes(table)
+    if low >= 0 and high < call.blocks:
         return
     starts = torch.arange(call.width, device=table.device)[:, None] * call.size
     needed = ((starts < end) & (starts + call.size > first) & (end > first)).T

@@ -44,7 +44,7 @@ void dot_block(const T* const* weights, int64_t width, const T* const* next, int
 #pragma GCC unroll 1
   for (int64_t k = 0; k < whole; k += kStep, x += kLanes) {
     unrolled<Fetched>([&](auto i) KERNPROOF_INLINE_LAMBDA {
-      __builtin_prefetch(reinterpret_cast<const char*>(next[i] + k) + ahead);
+      __builtin_prefetch(reinterpret_cast<const char*>(next[i] + k) + ahead, 0, Fetched < Columns ? 2 : 3);
     });
     step([&](int i) KERNPROOF_INLINE_LAMBDA { return Product::cells_of(weights[i] + k); });
   }
@@ -57,37 +57,42 @@ void dot_block(const T* const* weights, int64_t width, const T* const* next, int
     for (int i = 0; i < Columns; ++i) sums[row * sums_stride + i * part] = totals[row * Columns + i];
 }
 
+// The columns from `begin` up to `end`, on this thread.
 template <int Columns, class Product>
-void multiply_few_rows(const Product& product) {
+void multiply_few_rows(const Product& product, int64_t begin, int64_t end) {
   using T = Product::Stored;
   using Arithmetic = Product::Arithmetic;
   using Cell = Arithmetic::Cell;
-  constexpr std::array kBlocks = {dot_block<1, Columns, Columns, Product>, dot_block<2, Columns, Columns, Product>,
-                                  dot_block<3, Columns, Columns, Product>, dot_block<4, Columns, Columns, Product>};
+  constexpr int kHalf = (Columns + 1) / 2;
+  constexpr std::array kAlone = {dot_block<1, Columns, Columns, Product>, dot_block<2, Columns, Columns, Product>,
+                                 dot_block<3, Columns, Columns, Product>, dot_block<4, Columns, Columns, Product>};
+  constexpr std::array kSharing = {dot_block<2, Columns, kHalf, Product>, dot_block<3, Columns, kHalf, Product>,
+                                   dot_block<4, Columns, kHalf, Product>};
   const Tensor& matrix = product.matrix;
-  const int64_t rows = product.rows, x_stride = product.depth + 16,
-                ahead = stream_lookahead(matrix.stride(0) * sizeof(T));
-  parallel_for(product.columns, rows * (1 + product.depth / kProductsPerElement), [&](int64_t begin, int64_t end) {
-    // A block takes its weight rows from parts that lie far apart, so that each is one long stream through memory.
-    const int64_t part = ceil_div(end - begin, Columns), sums_stride = part * Columns + kLanes;
-    const auto x = scratch<typename Arithmetic::Sums>(rows * x_stride / kLanes);
-    const auto sums = std::make_unique<Cell[]>(rows * sums_stride);
-    Cell* const cells = reinterpret_cast<Cell*>(x.get());
-    for (int64_t row = 0; row < rows; ++row) product.read_x(row, 0, product.depth, cells + row * x_stride);
-    for (int64_t n = 0; n < part; ++n) {
-      const T* weights[Columns];
-      for (int i = 0; i < Columns; ++i) weights[i] = matrix.at<T>(std::min(begin + n + i * part, end - 1));
-      for (int64_t row = 0; row < rows; row += 4) {
-        // Three passes or more share the fetching.
-        const bool shares = rows >= 12 && row + 4 <= rows;
-        const auto block =
-            shares ? dot_block<4, Columns, Columns / 3, Product> : kBlocks[std::min<int64_t>(4, rows - row) - 1];
-        block(weights, matrix.size(1), weights + (shares ? row / 4 % 3 * Columns / 3 : 0), ahead,
-              cells + row * x_stride, x_stride, &sums[row * sums_stride + n], sums_stride, part);
-      }
+  const int64_t rows = product.rows, x_stride = product.depth + 16;
+  const int64_t passes = ceil_div(rows, 4), least = rows / passes, longer = rows % passes;
+  // Whole rows of all streams would push each other out of the first-level cache.
+  const bool is_one_run = passes == 1 && matrix.stride(0) == matrix.size(1);
+  const int64_t ahead = is_one_run ? 1536 : stream_lookahead(matrix.stride(0) * sizeof(T));
+  // A block takes its weight rows from parts that lie far apart, so that each is one long stream through memory.
+  const int64_t part = ceil_div(end - begin, Columns), sums_stride = part * Columns + kLanes;
+  const auto x = scratch<typename Arithmetic::Sums>(rows * x_stride / kLanes);
+  const auto sums = std::make_unique<Cell[]>(rows * sums_stride);
+  Cell* const cells = reinterpret_cast<Cell*>(x.get());
+  for (int64_t row = 0; row < rows; ++row) product.read_x(row, 0, product.depth, cells + row * x_stride);
+  for (int64_t n = 0; n < part; ++n) {
+    const T* weights[Columns];
+    for (int i = 0; i < Columns; ++i) weights[i] = matrix.at<T>(std::min(begin + n + i * part, end - 1));
+    // Several passes share the fetching, so that memory is kept busy in all of them.
+    for (int64_t pass = 0, row = 0; pass < passes; ++pass) {
+      const int64_t count = least + (pass < longer);
+      const auto block = passes == 1 ? kAlone[count - 1] : kSharing[count - 2];
+      block(weights, matrix.size(1), weights + pass % 2 * (Columns - kHalf), ahead, cells + row * x_stride, x_stride,
+            &sums[row * sums_stride + n], sums_stride, part);
+      row += count;
     }
-    for (int64_t row = 0; row < rows; ++row) product.finish(row, begin, end - begin, &sums[row * sums_stride]);
-  });
+  }
+  for (int64_t row = 0; row < rows; ++row) product.finish(row, begin, end - begin, &sums[row * sums_stride]);
 }
 
 }  // namespace kernproof::gemm

@@ -131,27 +131,49 @@ void multiply_blocks(const Product& product, int64_t height, int64_t begin, int6
 }
 
 template <class Product>
-void multiply_in_blocks(const Product& product) {
-  const int64_t rows = product.rows, cost = 1 + product.depth / kProductsPerElement;
-  const int64_t height = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), rows > kLanes ? 2 * kLanes : kLanes);
-  parallel_for(ceil_div(rows, height) * ceil_div(product.columns, kStripColumns), height * kStripColumns * cost,
-               [&](int64_t begin, int64_t end) { multiply_blocks(product, height, begin, end); });
+int64_t cost_of(const Product& product) {
+  return 1 + product.depth / kProductsPerElement;
+}
+
+inline int64_t block_height(int64_t rows) {
+  return round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), rows > kLanes ? 2 * kLanes : kLanes);
+}
+
+// The function that streams the weights past this many rows, if there is one.
+template <class Product>
+auto streamer_of(const Product& product) -> void (*)(const Product&, int64_t, int64_t) {
+  if constexpr (requires { product.streamable; }) {
+    if (product.rows <= kMostStreamedRows && product.streamable > 0) {
+      return product.rows == 1   ? stream_columns<1, Product>
+             : product.rows == 2 ? stream_columns<2, Product>
+                                 : stream_columns<kMostStreamedRows, Product>;
+    }
+  }
+  return nullptr;
+}
+
+// The columns from `begin` up to `end`, on this thread. Each is at the edge of a strip.
+template <class Product>
+void multiply(const Product& product, int64_t begin, int64_t end) {
+  if (const auto stream = streamer_of(product)) return stream(product, begin, end - begin);
+  const int64_t height = block_height(product.rows), strips = ceil_div(product.columns, kStripColumns);
+  for (int64_t block = 0; block * height < product.rows; ++block) {
+    multiply_blocks(product, height, block * strips + begin / kStripColumns,
+                    block * strips + ceil_div(end, kStripColumns));
+  }
 }
 
 template <class Product>
 void multiply(const Product& product) {
-  const int64_t rows = product.rows, columns = product.columns, cost = 1 + product.depth / kProductsPerElement;
+  const int64_t rows = product.rows, columns = product.columns;
   if (rows == 0) return;
-  if constexpr (requires { product.streamable; }) {
-    if (rows <= kMostStreamedRows && product.streamable > 0) {
-      const auto stream = rows == 1   ? stream_columns<1, Product>
-                          : rows == 2 ? stream_columns<2, Product>
-                                      : stream_columns<kMostStreamedRows, Product>;
-      return parallel_for(columns, rows * cost,
-                          [&](int64_t begin, int64_t end) { stream(product, begin, end - begin); });
-    }
+  if (const auto stream = streamer_of(product)) {
+    return parallel_for(columns, rows * cost_of(product),
+                        [&](int64_t begin, int64_t end) { stream(product, begin, end - begin); });
   }
-  multiply_in_blocks(product);
+  const int64_t height = block_height(rows);
+  parallel_for(ceil_div(rows, height) * ceil_div(columns, kStripColumns), height * kStripColumns * cost_of(product),
+               [&](int64_t begin, int64_t end) { multiply_blocks(product, height, begin, end); });
 }
 
 }  // namespace kernproof::gemm

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 
@@ -9,6 +10,17 @@ from kernproof._schema.arguments import Call, ValueCheck
 
 _FLOAT32 = torch.finfo(torch.float32)
 _FEW = 64  # up to here a Python loop is quicker than a torch reduction
+
+
+def extremes(integers: torch.Tensor) -> tuple[int, int]:
+    """The least and the greatest of one or more."""
+    if integers.numel() > 2 * _FEW:
+        low, high = torch.aminmax(integers)
+        return int(low), int(high)
+    elements = integers.tolist()
+    for _ in range(integers.ndim - 1):
+        elements = list(chain.from_iterable(elements))
+    return min(elements), max(elements)
 
 
 @dataclass(frozen=True)
