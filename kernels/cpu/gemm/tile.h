@@ -21,7 +21,7 @@ KERNPROOF_INLINE void transpose(V (&rows)[kLanes]) {
   if constexpr (Step > 1) transpose<Step / 2>(rows);
 }
 
-// Cache lines to fetch. A tile takes them one by one as it works, since a burst would stall it.
+// Cache lines to fetch. A tile takes a few at a time as it works, since a burst would stall it.
 struct Fetches {
   const char* const* next;
   const char* const* end;
@@ -45,10 +45,16 @@ __attribute__((noinline)) void multiply_tile(const typename Arithmetic::Sums* x,
     });
   };
   const char *const *next = fetches.next, *const *const end = fetches.end;
+  if constexpr (kRegisters == 32) {
 #pragma GCC unroll 1
-  for (int64_t k = 0; k < depth; k += 2) {
-    if (next < end) __builtin_prefetch(*next++, 0, 2);
-    step(k), step(k + 1);
+    for (int64_t k = 0; k < depth; k += 2) {
+      if (next < end) __builtin_prefetch(*next++, 0, 2);
+      step(k), step(k + 1);
+    }
+  } else {  // gcc would run out of registers in the loop above
+    for (int i = 0; i < 24 && next < end; ++i) __builtin_prefetch(*next++, 0, 2);
+#pragma GCC unroll 2
+    for (int64_t k = 0; k < depth; ++k) step(k);
   }
   fetches.next = next;
   unrolled<Vectors * Columns>([&](auto i) KERNPROOF_INLINE_LAMBDA { add(i % Vectors, i / Vectors, tile[i]); });
