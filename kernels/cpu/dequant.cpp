@@ -30,16 +30,27 @@ struct Groups {
   const std::optional<Tensor>& zero_points;
   int64_t count, rows;
   bool tiled, is_packed;
-  std::vector<float> steps = std::vector<float>(count + kLanes), shifts = steps;
+  std::vector<float> steps = std::vector<float>(count + kLanes), shifts = std::vector<float>(count, is_packed ? 8 : 0);
   std::vector<int8_t> codes = std::vector<int8_t>(count + kLanes);
+
+  // Whether a code times its step and `factor` could be subnormal.
+  bool is_tiny(float factor) const {
+    I32 tiny = {};
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const F32 step = load(steps.data() + i);
+      tiny |= (step != 0.0f) & (abs(step * factor) < 0x1p-100f);
+    }
+    return lane_bits(tiny);
+  }
 
   void read(int64_t row) {
     if (scales.dtype == DType::kFloat32) {
       const int64_t band = row / rows;
-      for (int64_t i = 0; i < count; ++i) {
-        steps[i] = plain_nan(scales.broadcast<float>(band, i));
-        shifts[i] = zero_points ? zero_points->broadcast<int32_t>(band, i) : is_packed ? 8 : 0;
-      }
+      const Tensor given = scales;  // copies that no store can alias stay in registers
+      for (int64_t i = 0; i < count; ++i) steps[i] = plain_nan(given.broadcast<float>(band, i));
+      if (!zero_points) return;
+      const Tensor zeros = *zero_points;
+      for (int64_t i = 0; i < count; ++i) shifts[i] = zeros.broadcast<int32_t>(band, i);
       return;
     }
     const int64_t stride = scales.stride(1), piece = tiled ? 4 : count;
@@ -65,23 +76,38 @@ template <class Format, class T, int Block = 0>
 void scale_row(const int8_t* codes, T* to, const Groups& groups, int64_t group_size, float global_scale) {
   const int64_t size = Block ? Block : group_size;
   const float *steps = groups.steps.data(), *shifts = groups.shifts.data();
-  for (int64_t group = 0, count = groups.count; group < count; ++group, codes += size, to += size) {
-    const float step = steps[group], shift = shifts[group];
-    auto value_of = [=](I32 code) KERNPROOF_INLINE_LAMBDA {
-      if constexpr (Block == Nvfp4Scaler::kBlock) return to_floats(code) * step * global_scale;
-      if constexpr (Block == MxScaler::kBlock) return to_floats(code) * step;
-      if constexpr (std::is_same_v<Format, Int8>) return (to_floats(code) - shift) * step;
-      return F32(I32(Format::decode(code)) & ~0xFFFF) * step;
-    };
+  auto value_of = [=](I32 code, float step, [[maybe_unused]] float shift) KERNPROOF_INLINE_LAMBDA {
+    if constexpr (Block == Nvfp4Scaler::kBlock) return to_floats(code) * step * global_scale;
+    if constexpr (Block == MxScaler::kBlock) return to_floats(code) * step;
+    if constexpr (std::is_same_v<Format, Int8>) return (to_floats(code) - shift) * step;
+    return F32(I32(Format::decode(code)) & ~0xFFFF) * step;
+  };
+  const int64_t count = groups.count;
+  int64_t group = 0;
+#if defined(KERNPROOF_BFLOAT16_DOT)
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    constexpr int kAtOnce = Block == kLanes ? 2 : 1;
+    const bool may_flush = has_bfloat16_dot() && kAtOnce * size % (2 * kLanes) == 0 && !groups.is_tiny(global_scale);
+    for (; may_flush && group + kAtOnce <= count; group += kAtOnce) {
+      const float step = steps[group], other_step = steps[group + kAtOnce - 1], shift = shifts[group];
+      for (const T* const end = to + kAtOnce * size; to < end; to += 2 * kLanes, codes += 2 * kLanes) {
+        store_flushing(to, value_of(load(codes), step, shift), value_of(load(codes + kLanes), other_step, shift));
+      }
+    }
+  }
+#endif
+  for (; group < count; ++group, codes += size, to += size) {
+    auto value = [&, step = steps[group], shift = shifts[group]](I32 code)
+                     KERNPROOF_INLINE_LAMBDA { return value_of(code, step, shift); };
     int64_t i = 0;
     if constexpr (std::is_same_v<T, BFloat16>) {
       for (; i + 2 * kLanes <= size; i += 2 * kLanes) {
         const I32 pairs = I32(widen_bytes(read_unaligned<Vector<uint8_t, 2 * kLanes>>(codes + i)));
-        store_pairs(to + i, {value_of(I32(U32(pairs) << 24) >> 24), value_of(I32(U32(pairs) << 8) >> 24)});
+        store_pairs(to + i, {value(I32(U32(pairs) << 24) >> 24), value(I32(U32(pairs) << 8) >> 24)});
       }
     }
-    for (; i + kLanes <= size; i += kLanes) store(to + i, value_of(load(codes + i)));
-    if (i < size) store(to + i, value_of(load(codes + i, size - i)), size - i);
+    for (; i + kLanes <= size; i += kLanes) store(to + i, value(load(codes + i)));
+    if (i < size) store(to + i, value(load(codes + i, size - i)), size - i);
   }
 }
 

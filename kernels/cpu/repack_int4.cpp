@@ -42,7 +42,13 @@ void read_gptq(const Tensor& packed, int64_t first, int64_t rows, int32_t* to, i
   for (int64_t word = 0; word < packed.size(0); word += kLanes) {
     for (int64_t row = 0; row < rows; row += kLanes) {
       I32 square[kLanes];
-      unrolled<kLanes>([&](auto i) KERNPROOF_INLINE_LAMBDA { square[i] = load_words(packed, word + i, first + row); });
+      if (packed.stride(1) == 1 && word + kLanes <= packed.size(0) && row + kLanes <= rows) {
+        const int32_t* const from = packed.at<int32_t>(word, first + row);
+        const int64_t step = packed.stride(0);
+        unrolled<kLanes>([&](auto i) KERNPROOF_INLINE_LAMBDA { square[i] = load(from + i * step); });
+      } else {
+        for (int i = 0; i < kLanes; ++i) square[i] = load_words(packed, word + i, first + row);
+      }
       transpose(square);
       unrolled<kLanes>([&](auto i) KERNPROOF_INLINE_LAMBDA { store(to + (row + i) * stride + word, square[i]); });
     }

@@ -31,6 +31,7 @@ KERNPROOF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(
 KERNPROOF_INLINE I32 round_to_int(F32 value) { return I32(_mm512_cvtps_epi32(value)); }
 KERNPROOF_INLINE uint32_t lane_bits(I32 mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 
+KERNPROOF_INLINE U16 widen_bytes(Vector<uint8_t, 32> bytes) { return U16(_mm512_cvtepu8_epi16(__m256i(bytes))); }
 KERNPROOF_INLINE I16 widen_signed_bytes(Vector<int8_t, 32> bytes) { return I16(_mm512_cvtepi8_epi16(__m256i(bytes))); }
 
 KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) {
@@ -52,12 +53,15 @@ KERNPROOF_INLINE I32 dot_bytes(I32 sums, I8 a, I8 raised) {
 #define KERNPROOF_BFLOAT16_DOT
 #if defined(KERNPROOF_EMULATED)
 inline bool has_bfloat16_dot() { return true; }
+KERNPROOF_INLINE F32 flushed(U32 bits) { return F32((bits & 0x7F800000) == 0 ? bits & 0x80000000 : bits); }
 KERNPROOF_INLINE F32 dot_bfloat16(F32 sums, F32 a, F32 b) {
-  auto flushed = [](U32 bits) { return F32((bits & 0x7F800000) == 0 ? bits & 0x80000000 : bits); };
   sums = multiply_add(flushed(U32(a) & 0xFFFF0000), flushed(U32(b) & 0xFFFF0000), flushed(U32(sums)));
   return flushed(U32(multiply_add(flushed(U32(a) << 16), flushed(U32(b) << 16), flushed(U32(sums)))));
 }
 KERNPROOF_INLINE U8 look_up_bytes(U8 low, U8 high, U8 places) { return __builtin_shuffle(low, high, places); }
+KERNPROOF_INLINE void store_flushing(BFloat16* to, F32 first, F32 second) {
+  store(to, flushed(U32(first))), store(to + kLanes, flushed(U32(second)));
+}
 #else
 // Only AMD's has been measured to run at the rate of a float32 multiply-add.
 inline bool has_bfloat16_dot() {
@@ -71,6 +75,10 @@ KERNPROOF_INLINE F32 dot_bfloat16(F32 sums, F32 a, F32 b) {
 KERNPROOF_INLINE U8 look_up_bytes(U8 low, U8 high, U8 places) {
   asm("vpermi2b %2, %1, %0" : "+v"(places) : "v"(low), "v"(high));
   return places;
+}
+KERNPROOF_INLINE void store_flushing(BFloat16* to, F32 first, F32 second) {
+  asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first) : "v"(second));
+  write_unaligned(to, first);
 }
 #endif
 

@@ -29,9 +29,10 @@ KERNPROOF_INLINE I32 multiply_words(I16 a, I16 b) {
 // A set that defines KERNPROOF_BYTE_DOT also has dot_bytes(sums, a, raised), which adds to each lane the four products
 // of its bytes. Those of `raised` are kByteDotOffset too large, since some sets want one side unsigned.
 
-// A set that defines KERNPROOF_BFLOAT16_DOT also has dot_bfloat16(sums, a, b), which adds to each lane the two products
-// of its halves; look_up_bytes(low, high, places), in a table of two vectors, by all bits of a place that fit it; and
-// has_bfloat16_dot(), which says whether to use the two on this processor.
+// A set that defines KERNPROOF_BFLOAT16_DOT also has these, to be used if has_bfloat16_dot() says so:
+//   dot_bfloat16(sums, a, b)            adds to each lane the two products of its halves
+//   look_up_bytes(low, high, places)    in a table of two vectors, by as many low bits of a place as fit it
+//   store_flushing(to, first, second)   rounds two vectors to bfloat16, and subnormals to zero
 
 template <class = void>
 KERNPROOF_INLINE bool any_above(I16 values, I16 limits) {
