@@ -23,7 +23,7 @@ check: build  ## Check every backend that runs here, on generated cases and on r
 
 # Each xdist worker has a core, so threads that spin while they wait would only take time from the others.
 test: build $(VENV)/.dev  ## Run all tests
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadscope $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: build $(VENV)/.dev $(LINTERS)/actionlint
 	$(BIN)/ruff check .
