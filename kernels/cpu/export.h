@@ -48,8 +48,9 @@ T unpack(const TVMFFIAny& any) {
   if constexpr (std::is_same_v<T, Tensor>) {
     expect(kind == kTVMFFITensor || kind == kTVMFFIDLTensorPtr);
     const DLTensor& t = kind == kTVMFFITensor ? cell_of<DLTensor>(any) : *static_cast<const DLTensor*>(any.v_ptr);
-    return {
-        static_cast<char*>(t.data) + t.byte_offset, to_dtype(t.dtype), t.dtype.bits / 8, t.ndim, t.shape, t.strides};
+    alignas(64) static char empty;  // An empty tensor's address is null, which even a memcpy of no bytes forbids.
+    char* bytes = t.data ? static_cast<char*>(t.data) + t.byte_offset : &empty;
+    return {bytes, to_dtype(t.dtype), t.dtype.bits / 8, t.ndim, t.shape, t.strides};
   } else if constexpr (std::is_same_v<T, DType>) {
     expect(kind == kTVMFFIDataType);
     return to_dtype(any.v_dtype);
