@@ -1,14 +1,14 @@
 """The vector layer's exp keeps the error bound that its header states."""
 
 import ctypes
-import platform
 import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
+
+from kernproof._backends import find_backend
 
 HEADERS = Path(__file__).resolve().parents[2] / "kernels" / "cpu"
 SOURCE = """
@@ -21,15 +21,21 @@ extern "C" void both(const float* x, float* any, float* without_overflow, int64_
   }
 }
 """
-FLAGS = {"generic": [], "avx2": ["-DKERNPROOF_AVX2", "-mavx2", "-mfma", "-mf16c"]}
+FLAGS = {
+    "generic": [],
+    "avx2": ["-DKERNPROOF_AVX2", "-march=haswell"],
+    "avx512": ["-DKERNPROOF_AVX512", "-march=cascadelake"],
+    "neon": ["-DKERNPROOF_NEON", "-march=armv8.2-a+dotprod"],
+}
 
 
 @pytest.fixture(scope="module", params=FLAGS)
 def exps(request, tmp_path_factory):
     if not shutil.which("c++") or not (HEADERS / "vec" / "exp.h").exists():
         pytest.skip("needs a C++ compiler and the kernels' source")
-    if request.param == "avx2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip(f"this {platform.machine()} CPU has no AVX2")
+    backend = find_backend(f"cpu-{request.param}")
+    if reason := backend.missing() or (backend.how != "native" and f"it is {backend.how} here"):
+        pytest.skip(f"{backend.name}: {reason}")
     library = tmp_path_factory.mktemp("exp") / "exp.so"
     command = ["c++", "-std=c++20", "-O2", "-ffp-contract=off", "-shared", "-fPIC", f"-I{HEADERS}", "-xc++", "-"]
     subprocess.run([*command, *FLAGS[request.param], "-o", library], input=SOURCE, text=True, check=True)
