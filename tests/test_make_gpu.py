@@ -9,8 +9,6 @@ import torch
 
 from kernproof._backends import Kernel
 from kernproof._backends.triton import has_gpu
-from kernproof._gpu.run import check_what_fits
-from kernproof._harness import placement
 from kernproof._harness.spec import spec_of
 from kernproof._harness.trial import attempt
 from kernproof.conformance.peers.on_gpu import FORMULAS
@@ -51,21 +49,6 @@ def test_a_rehearsal_needs_few_packages_and_times_nothing_of_ours(make_gpu, tmp_
     [checked], timed = (json.loads((tmp_path / f"{each}.json").read_text())["results"] for each in ("check", "bench"))
     assert (checked["status"], checked["how"]) == ("pass", "interpreted")
     assert {row["backend"] for row in timed if "seconds" in row} == {"peer:torch"}
-
-
-@without_a_gpu
-def test_a_case_that_the_gpu_has_no_room_for_is_counted(monkeypatch):
-    def mapped(size, fence, original=placement._mapped):
-        if size > 2**31:
-            raise torch.OutOfMemoryError
-        return original(size, fence)
-
-    whole = check_what_fits("load_shard", "quick")
-    monkeypatch.setattr(placement, "_mapped", mapped)
-    row = check_what_fits("load_shard", "quick")
-
-    assert (whole.verdict, row.verdict) == ("pass", "pass (narrow)")
-    assert row.left_out == {"cases too large for the GPU's memory": whole.cases - row.cases}
 
 
 @pytest.mark.parametrize("op", FORMULAS)

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
@@ -15,51 +15,21 @@ from kernproof._cli.finish import finish
 from kernproof._cli.parallel import how_many, in_order
 from kernproof._errors import UsageError
 from kernproof._harness.check import Settings, check
-from kernproof._harness.finding import Finding
 from kernproof._harness.peers import PREFIX
 from kernproof._harness.profiles import effort_of
 from kernproof._harness.results import CheckRow
-from kernproof._harness.session import Examiner, Limits, Session
+from kernproof._harness.session import Examiner, Limits
 from kernproof._harness.subjects import backend_subject
 from kernproof._report.terminal import say, show_checks
 
 _PEERS = ("torch.compile", "vllm-triton", "torch", "vllm", "torchao-compiled")
 # Most cases compile a kernel, and a GPU's libraries alone take gigabytes of the host's memory.
 _SECONDS, _GIB = 120, 32
-_TOO_LARGE = "cases too large for the GPU's memory"
 
 
-class _NoRoom(UsageError):
-    """For a case's own tensors. One with offsets past 2^31 takes 6 to 48 GiB on a GPU, which maps no sparse memory."""
-
-
-class _Session(Session):
-    def attempt(self, *arguments: Any) -> tuple[Finding | None, bool]:
-        try:
-            return super().attempt(*arguments)
-        except torch.OutOfMemoryError:  # a kernel's own has become a finding by now
-            raise _NoRoom from None
-
-
-class _Examiner(Examiner):
-    too_large = 0
-
-    def attempt(self, *arguments: Any, **settings: Any) -> Finding | None:
-        try:
-            return super().attempt(*arguments, **settings)
-        except _NoRoom:
-            self.too_large += 1
-            return None
-
-
-def check_what_fits(op: str, profile: str) -> CheckRow:
-    with _Examiner(backend_subject("triton"), Limits(_SECONDS, _GIB << 30), session=_Session) as examiner:
-        row = check(examiner, op, Settings(profile))
-    if examiner.too_large and not row.failed:
-        row.cases -= examiner.too_large
-        row.left_out[_TOO_LARGE] = examiner.too_large
-        row.status = row.status if row.cases else "unsupported"
-    return row
+def _check(op: str, profile: str) -> CheckRow:
+    with Examiner(backend_subject("triton"), Limits(_SECONDS, _GIB << 30)) as examiner:
+        return check(examiner, op, Settings(profile))
 
 
 def run(
@@ -83,7 +53,7 @@ def run(
         raise UsageError(f"cannot write to {results}: {error.strerror}") from None
 
     rows = []
-    for row in in_order(lambda index: check_what_fits(ops[index], profile), len(ops), how_many(jobs, len(ops))):
+    for row in in_order(lambda index: _check(ops[index], profile), len(ops), how_many(jobs, len(ops))):
         rows.append(row)
         say(f"[{len(rows)}/{len(ops)}] {row.op}: {row.verdict}", "dim")
     show_checks(rows)

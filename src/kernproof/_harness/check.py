@@ -18,6 +18,7 @@ from kernproof._harness.subjects import replay_command
 from kernproof._harness.support import Narrower, Support
 
 _SHRINKING_TIMEOUT = 1.5
+_TOO_LARGE = "cases too large for the GPU's memory"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def check(examiner: Examiner, op: str, settings: Settings) -> CheckRow:
 
     entries = [entry for entry in settings.known if entry.applies(op, name)]
     confirmed: list[Known] = []
+    too_large: list[Recipe] = []
     unexcused = [recipe for recipe in cases.recipes if not any(entry.covers(recipe) for entry in entries)]
     early = [recipe for recipe in cases.recipes if recipe == settings.first]
     for done, recipe in enumerate(dict.fromkeys([*opening, *early, *cases.recipes])):
@@ -57,6 +59,10 @@ def check(examiner: Examiner, op: str, settings: Settings) -> CheckRow:
         finding = opening[recipe] if recipe in opening else examiner.attempt(recipe)
         if finding and finding.kind == "unsupported":
             return replace(row, status="unsupported", cases=0, notes=[finding.what])
+        if finding and finding.kind == "no room":
+            too_large.append(recipe)
+            row.left_out[_TOO_LARGE] = len(too_large)
+            continue
         row.cases += 1
         row.weight_cases += bool(recipe.tensor)
         if finding and excuses:
@@ -68,8 +74,10 @@ def check(examiner: Examiner, op: str, settings: Settings) -> CheckRow:
             row.failure = diagnosed or as_failure(examiner, recipe, finding)
             return row
     # An entry is stale only if its cases ran.
-    row.stale = [each.place for each in entries if each not in confirmed and any(map(each.covers, cases.recipes))]
-    return row if row.cases else replace(row, status="unsupported", notes=["its declared support fits no case"])
+    stale = [each for each in entries if each not in confirmed and any(map(each.covers, cases.recipes))]
+    row.stale = [each.place for each in stale if not any(map(each.covers, too_large))]
+    notes = [] if too_large else ["its declared support fits no case"]
+    return row if row.cases else replace(row, status="unsupported", notes=notes)
 
 
 def replay(examiner: Examiner, recipe: Recipe) -> CheckRow:
@@ -84,7 +92,7 @@ def replay(examiner: Examiner, recipe: Recipe) -> CheckRow:
     row = blank_row(spec, name, replace(support, how="interpreted") if examiner.interpreted else support)
     if finding is None:
         return replace(row, cases=1)
-    if finding.kind == "unsupported":
+    if finding.kind in ("unsupported", "no room"):
         return replace(row, status="unsupported", notes=[finding.what])
     failure = as_failure(examiner, recipe, finding)
     return replace(row, status="crash" if finding.kind == "crash" else "fail", cases=1, failure=failure)
@@ -139,7 +147,7 @@ def _diagnosed(
         # The replay line must fail in a new process too, where no earlier call has left anything behind.
         for candidate in (recipe, recipe.but(then="refill"), first):
             examiner.worker.stop()
-            if again := attempt(candidate):
+            if (again := attempt(candidate)) and again.kind != "no room":
                 recipe, finding = candidate, again
                 break
         else:

@@ -115,7 +115,7 @@ def passing_conventions(
             if left and left.what == finding.what:
                 continue
             failures = ((each, failure) for each in recipes if (failure := examiner.attempt(each, trial)))
-            remaining = (recipe, left) if left else next(failures, None)
+            remaining = (recipe, left) if left else next((each for each in failures if each[1].kind != "no room"), None)
             if remaining is None:
                 return trial
             if found := search(trial, *remaining):

@@ -14,7 +14,8 @@ _MAP_ROWS, _MAP_COLUMNS = 24, 64
 @dataclass
 class Finding:
     kind: str
-    """"contract", "result", "memory", "property", "raised", "crash" or "unsupported". Shrinking keeps it."""
+    """"contract", "result", "memory", "property", "raised" or "crash", which shrinking keeps. "unsupported" and
+    "no room" say why there is no verdict."""
     what: str
     causes: list[str] = field(default_factory=list)
     hints: dict[str, Sequence[float]] = field(default_factory=dict)

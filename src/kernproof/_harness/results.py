@@ -43,7 +43,7 @@ class CheckRow:
     seed: int = 0
     weight_cases: int = 0
     left_out: dict[str, int] = field(default_factory=dict)
-    """Cases that the kernel's declared support changed or removed, by reason."""
+    """Cases that the kernel's declared support changed or removed, or that the GPU had no room for, by reason."""
     capped: dict[str, int] = field(default_factory=dict)
     """Cases that the profile removed or made smaller, by reason."""
     conventions: dict[str, str | float] = field(default_factory=dict)
@@ -92,7 +92,7 @@ class BenchRow:
     limit: str = ""
     """What was measured beside it: "copy" or "matmul"."""
     speedup: float | None = None
-    """Over the fastest peer of the same run."""
+    """Over the fastest peer of the same run, on the same device."""
     notes: list[str] = field(default_factory=list)
     version: str = ""
     extra_bytes: int | None = None
