@@ -19,6 +19,7 @@ from kernproof._schema import all_ops
 
 
 def peak_growth(call: Callable[[], object], device: torch.device) -> int:
+    """Not imported from kernproof, since this file also measures commits that lack it."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernproof._bench import run
+from kernproof._bench import memory, run
 from kernproof._bench.summary import summarize
 from kernproof._harness.check import Settings
 from kernproof._harness.results import BenchRow
@@ -71,6 +71,14 @@ def test_cases_in_other_forms(kernproof):
     }
     assert all(row["extra_bytes"] >= 0 for row in timed.rows)
     assert "one-row" in kernproof("bench", *CASE[2:], "--vary", "onerow").err
+
+
+def test_a_kernel_is_timed_where_its_memory_cannot_be_measured(kernproof, monkeypatch, tmp_path):
+    monkeypatch.setattr(memory, "Path", lambda name: tmp_path / "absent" / "file")
+
+    timed = kernproof("bench", "--op", "quant_int8", *CASE)
+
+    assert (timed.code, [row["extra_bytes"] for row in timed.rows]) == (0, [None])
 
 
 def test_the_mean_is_over_ops_with_a_native_peer():

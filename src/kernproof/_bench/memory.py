@@ -8,16 +8,22 @@ from pathlib import Path
 import torch
 
 
-def peak_growth(call: Callable[[], object], device: torch.device) -> int:
+def peak_growth(call: Callable[[], object], device: torch.device) -> int | None:
+    """None where it cannot be measured."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
+    if device.type != "cpu":
+        return None
     # Freed pages that are still resident could serve the call unseen.
     getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _peak_resident()
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = _peak_resident()
+    except (OSError, IndexError):  # a sandbox's /proc may lack either
+        return None
     call()
     return max(_peak_resident() - before, 0)
 
