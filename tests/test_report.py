@@ -22,7 +22,7 @@ def browser():
 def test_the_page_shows_support_failures_and_speed_with_no_request(kernproof, browser, tmp_path):
     minimal = {"op": HOSTILE, "backend": HOSTILE, "status": "crash", "how": "emulated", "cases": 1}
     failure = {"what": HOSTILE, "case": HOSTILE, "causes": [HOSTILE]}
-    timing = {"op": HOSTILE, "case": HOSTILE, "backend": HOSTILE, "seconds": 1, "peer": True}
+    timing = {"op": HOSTILE, "case": HOSTILE, "backend": HOSTILE, "seconds": 1, "peer": True, "extra_bytes": 3 << 19}
     other = {"format": 1, "environment": {HOSTILE: HOSTILE}, "results": [minimal | {"failure": failure}, timing]}
     (tmp_path / "other.json").write_text(json.dumps(other), encoding="utf-8-sig")
 
@@ -38,6 +38,7 @@ def test_the_page_shows_support_failures_and_speed_with_no_request(kernproof, br
     page.locator("#matrix td.fail a").click()
     assert "truncates" in page.locator(".failure:target").inner_text()
     assert page.locator(".failure:target .error-map rect").first.is_visible()
+    assert "1.5 MiB" in page.locator(".race").last.inner_text()
     ours, peer = (bar.bounding_box()["width"] for bar in page.locator(".race").first.locator(".bar").all())
     times = [row["seconds"] for row in json.loads(RELEASED.read_text())["results"] if "seconds" in row]
     assert ours / peer == pytest.approx(times[0] / times[1], abs=0.02)

@@ -34,6 +34,10 @@ class Contestant:
     extra_bytes: int | None = None
 
     @property
+    def device(self) -> str:
+        return (self.support.declaration.device or "cpu").removesuffix(":0")
+
+    @property
     def calls(self) -> list[float]:
         return [seconds for turn in self.turns for seconds in turn.seconds]
 
@@ -54,15 +58,26 @@ class Contestant:
 def race(
     case: str, recipe: Recipe, contestants: Sequence[Contestant], limits: Limits, tick: Callable[[], None]
 ) -> list[Row]:
+    """Each device has a race of its own, with its own peers and yardstick."""
+    devices = dict.fromkeys(each.device for each in contestants)
+    rows: list[Row] = []
+    for device in devices:
+        for row in _race_on_one(case, recipe, [each for each in contestants if each.device == device], limits, tick):
+            row.notes += [f"on {device}"] if len(devices) > 1 else []
+            rows.append(row)
+    return rows
+
+
+def _race_on_one(
+    case: str, recipe: Recipe, contestants: Sequence[Contestant], limits: Limits, tick: Callable[[], None]
+) -> list[Row]:
     op, traffic = recipe.op, spec_of(recipe.op).traffic(recipe)
     rates: dict[str, list[float]] = defaultdict(list)
     for each in contestants:
         each.ask(op, "enter", recipe, _scrutiny(each, op))
         tick()
     with Worker(Yardstick, limits.memory) as yardstick:
-        yardstick.call(
-            60, "enter", traffic.bytes, traffic.flops > 0, contestants[0].support.declaration.device or "cpu"
-        )
+        yardstick.call(60, "enter", traffic.bytes, traffic.flops > 0, contestants[0].device)
         for _ in range(_TURNS):
             for each in contestants:
                 if not _is_far_behind(each, contestants, op) and (turn := each.ask(op, "turn", _TURN_SECONDS)):
@@ -108,11 +123,7 @@ def _is_mark(contestant: Contestant, op: str) -> bool:
 
 def _unmask_cache(contestant: Contestant) -> None:
     """Right answers can still come from a cache. Then new data takes far longer than any cold start explains."""
-    if (
-        contestant.is_out
-        or contestant.examiner.subject.is_peer
-        or contestant.support.declaration.device not in (None, "cpu")
-    ):
+    if contestant.is_out or contestant.examiner.subject.is_peer or contestant.device != "cpu":
         return
     repeated = median(contestant.calls)
     fresh = min(turn.on_other_data for turn in contestant.turns)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernproof._bench.device_clock import DeviceClock
 from kernproof._bench.memory import peak_growth
 from kernproof._harness.contracts import same_bits
 from kernproof._harness.finding import Failed, Finding
@@ -53,24 +54,30 @@ def time_calls(call: Callable[[], Any], restore: Callable[[], None], duration: f
 
 def timed_parts(stage: Stage) -> tuple[Callable[[], None], Callable[[], None]]:
     """The call to time, and what must come before each one."""
+    launch, restore = _launch_and_restore(stage)
+
+    def launch_and_wait() -> None:
+        launch()
+        stage.synchronize()
+
+    return launch if stage.device.type == "cpu" else launch_and_wait, restore
+
+
+def _launch_and_restore(stage: Stage) -> tuple[Callable[[], None], Callable[[], None]]:
     bound = stage.bind()
     originals = [
         (stage.inputs[name], getattr(stage.given, name)) for name in stage.spec.restored if name in stage.inputs
     ]
 
-    def on_cpu() -> None:
+    def launch() -> None:
         stage.returned = bound()
-
-    def on_device() -> None:
-        stage.returned = bound()
-        stage.synchronize()
 
     def restore() -> None:
         for placed, values in originals:
             placed.write(values)
         stage.synchronize()
 
-    return on_cpu if stage.device.type == "cpu" else on_device, restore
+    return launch, restore
 
 
 class Timer(Session):
@@ -89,9 +96,12 @@ class Timer(Session):
         self.trial.stage.load(self.data[0], POISONS[1])
 
     def turn(self, duration: float) -> Turn | None:
+        stage = self.trial.stage
+        clock = None if stage.device.type == "cpu" else DeviceClock(stage.device)
         with self._noting_failure():
             with blamed_on_kernel():
-                seconds = time_calls(*timed_parts(self.trial.stage), duration)
+                parts = _launch_and_restore(stage)
+                seconds = clock.time_calls(*parts, duration) if clock else time_calls(*parts, duration)
             if self.scrutiny < Scrutiny.EVERY_TURN:
                 return Turn(seconds, 0.0)
             self._verify(0)
@@ -155,16 +165,20 @@ class Yardstick:
 
     def enter(self, size: int, with_matmul: bool, device: str) -> None:
         source = torch.ones(max(size // 8, 1), dtype=torch.int32, device=device)
-        target, square = torch.empty_like(source), torch.ones(1024, 1024, device=device)
-        wait = (lambda: None) if device == "cpu" else torch.get_device_module(device).synchronize
-        self.calls = {"copy": lambda: (target.copy_(source), wait())}
+        target = torch.empty_like(source)
+        if source.is_cpu:
+            self.time_calls, square = time_calls, torch.ones(1024, 1024)
+        else:  # tensor cores take float16, and run at a higher clock on constants than on real data
+            self.time_calls = DeviceClock(source.device).time_calls
+            square = torch.randn(4096, 4096, dtype=torch.float16, device=device)
+        self.calls = {"copy": lambda: target.copy_(source)}
         if with_matmul:
-            self.calls["matmul"] = lambda: (square @ square, wait())
-        self.amounts = {"copy": 2 * source.nbytes, "matmul": 2 * 1024**3}
+            self.calls["matmul"] = lambda: square @ square
+        self.amounts = {"copy": 2 * source.nbytes, "matmul": 2 * len(square) ** 3}
 
     def turn(self, duration: float) -> dict[str, list[float]]:
         """Bytes and flops per second."""
         return {
-            name: [self.amounts[name] / seconds for seconds in time_calls(call, lambda: None, duration)]
+            name: [self.amounts[name] / seconds for seconds in self.time_calls(call, lambda: None, duration)]
             for name, call in self.calls.items()
         }

@@ -17,5 +17,9 @@ def share(row: BenchRow) -> str:
     return f"{row.share_of_limit:.0%} of {row.limit}" if row.limit else ""
 
 
+def extra_memory(row: BenchRow) -> str:
+    return "" if row.extra_bytes is None else f"{row.extra_bytes / 2**20:,.1f} MiB"
+
+
 def speedup(row: BenchRow) -> str:
     return "" if row.speedup is None else f"{row.speedup:.2f}x"
