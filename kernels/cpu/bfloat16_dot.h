@@ -1,5 +1,5 @@
 // Products of bfloat16 at twice the rate of float32, where the processor has them. Two numbers share a lane. The
-// instruction reads a subnormal as zero and flushes a subnormal sum, so its users keep such numbers away from it.
+// instruction reads a subnormal as zero and flushes a subnormal sum, so its users avoid it where that matters.
 #pragma once
 
 #include "vec/vec.h"
