@@ -56,6 +56,21 @@ def test_a_bad_argument_is_named(make, options, message):
         ops.quant_int8(make(), **options)
 
 
+def test_a_plan_is_not_reused_for_another_view_at_the_same_address():
+    x, codes, scales = torch.ones(8, 8), torch.empty(8, 8, dtype=torch.int8), torch.empty(8, 1)
+    others = {
+        "must be float32 or": (x.view(torch.int32), codes),
+        "lazily negated": (x._neg_view(), codes),
+        r"shape \[4, 8\]": (x[:4], codes),
+        "must not share memory": (x, codes[:1].expand(8, 8)),
+    }
+    for message, (other_x, other_codes) in others.items():
+        ops.quant_int8(x, out=(codes, scales))
+
+        with pytest.raises(ArgumentError, match=message):
+            ops.quant_int8(other_x, out=(other_codes, scales))
+
+
 @pytest.mark.parametrize("slot", [-2, 8, 2**40])
 @pytest.mark.parametrize("tokens", [2, 100])
 def test_a_bad_index_is_refused_before_any_write(slot, tokens):
