@@ -95,3 +95,13 @@ def test_the_mean_is_over_ops_with_a_native_peer():
     assert summarize(rows) == [
         "mine: lowest ratio 0.50x (min_p rows); geometric mean 2.00x over the 2 op(s) that have a native peer"
     ]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fresh_data_may_have_other_shapes(kernproof, seed):
+    case = f"B=2,L=40,H=2,D=16,kv_cache_dtype=fp8,scales=scalar,seed={seed}"
+
+    timed = kernproof("bench", "--op", "kv_gather", "--backend", "reference", "--case", case)
+
+    assert timed.code == 0
+    assert ["seconds" in row for row in timed.rows] == [True]

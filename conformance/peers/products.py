@@ -185,7 +185,7 @@ def vllm_cpp_int4() -> Callable[..., Any]:
         contiguous=True,
         multiple_of={"N": 32, "K": 32},
         only={"group_size": ["row", 32, 64, 128, 256], "scale_dtype": ["same"], "bias": ["no", "yes"]},
-        conventions={"dequantized": "input"},
+        conventions={"dequantized": "input", "subnormals": "flush"},
         prepare=prepare,
     )
     def run(x: Tensor, weight: Tensor, scales: Tensor, zero_points: Any, bias: Any, out: Tensor) -> None:

@@ -38,7 +38,8 @@ struct Groups {
     I32 tiny = {};
     for (int64_t i = 0; i < count; i += kLanes) {
       const F32 step = load(steps.data() + i);
-      tiny |= (step != 0.0f) & (abs(step * factor) < 0x1p-100f);
+      tiny |= (kLaneNumbers < int32_t(std::min<int64_t>(count - i, kLanes))) & (step != 0.0f) &
+              (abs(step * factor) < 0x1p-100f);
     }
     return lane_bits(tiny);
   }

@@ -80,6 +80,12 @@ def _launch_and_restore(stage: Stage) -> tuple[Callable[[], None], Callable[[], 
     return launch, restore
 
 
+def _shaped_like(first: Any, value: Any) -> Any:
+    """Seeds also choose between the shapes of a lone scale, which should stay at its address all the same."""
+    is_lone = all(isinstance(each, torch.Tensor) and each.numel() == 1 for each in (first, value))
+    return value.reshape(first.shape) if is_lone else value
+
+
 class Timer(Session):
     """`finding` keeps the first thing that went wrong. A peer is timed all the same, unless it cannot run at all."""
 
@@ -106,6 +112,7 @@ class Timer(Session):
                 return Turn(seconds, 0.0)
             self._verify(0)
             on_other_data = self._once(1)
+            self.trial.restage(self.data[0])
             self.trial.stage.load(self.data[0], POISONS[0])
             return Turn(seconds, on_other_data)
         return None
@@ -132,7 +139,9 @@ class Timer(Session):
 
     def _once(self, which: int) -> float:
         if which not in self.data:
-            self.data[which] = self.trial.build(self.trial.recipe.seed + which)
+            fresh = self.trial.build(self.trial.recipe.seed + which)
+            self.data[which] = {name: _shaped_like(self.data[0].get(name), value) for name, value in fresh.items()}
+        self.trial.restage(self.data[which])
         self.trial.stage.load(self.data[which], POISONS[which % 2])
         with blamed_on_kernel():
             call, _ = timed_parts(self.trial.stage)

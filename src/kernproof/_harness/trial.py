@@ -48,10 +48,16 @@ class Trial:
         self._weights = partial(weights.read, recipe.tensor, recipe.row) if weights else None
         self.arguments = self.build(recipe.seed)
         self.stage = Stage(spec, kernel, recipe, self.arguments)
+        self._staged = _geometry(self.arguments)
         self.properties = kernel.declaration.properties
 
     def build(self, seed: int) -> dict[str, Any]:
         return self.spec.build(self.recipe.but(seed=seed), Draw(seed, self._weights))
+
+    def restage(self, arguments: Mapping[str, Any]) -> None:
+        """Another seed can give other shapes, which need other memory."""
+        if (geometry := _geometry(arguments)) != self._staged:
+            self.stage, self._staged = Stage(self.spec, self.kernel, self.recipe, arguments), geometry
 
     def run(self) -> None:
         first = self.call(self.arguments, self.recipe.seed)
@@ -108,8 +114,7 @@ class Trial:
         """Other values at the same addresses."""
         earlier = self.stage.returned
         fresh = self.build(self.recipe.seed + 1)
-        if _geometry(fresh) != _geometry(self.arguments):
-            self.stage = Stage(self.spec, self.kernel, self.recipe, fresh)
+        self.restage(fresh)
         self.judge(self.call(fresh, self.recipe.seed + 1))
         if self.spec.op.results and not self.stage.outputs and _geometry(fresh) == _geometry(self.arguments):
             # A static scale may come back as the very tensor that was passed, which now holds the fresh values.
