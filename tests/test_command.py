@@ -110,6 +110,12 @@ def test_a_fault_that_only_real_weights_show_replays_with_them(kernproof, candid
     assert kernproof(*ONE, "--weights", checkpoint).rows[0]["weight_cases"] == 2
 
 
+def test_weights_come_from_every_file_of_a_folder(kernproof, checkpoint):
+    save_file({"a b,c": torch.ones(2, 4), "more": torch.ones(2, 4)}, checkpoint / "other.safetensors")
+
+    assert kernproof(*ONE, "--weights", checkpoint).rows[0]["weight_cases"] == 3
+
+
 def test_a_broken_checkpoint_is_named(kernproof, checkpoint):
     index, file = checkpoint / "model.safetensors.index.json", checkpoint / "model.safetensors"
     index.write_text(json.dumps({"weight_map": {"w": "part-2.safetensors"}}))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 MAX_JSON_BYTES = 100_000_000  # also the format's own limit on a header
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _NUMBERED = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -28,12 +28,12 @@ class Checkpoint:
     """
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        path = _locate(source)
+        path = locate(source)
         self.folder = path if path.is_dir() else path.parent
         self.files: dict[str, Path] = {}
         """The file of each tensor."""
-        index = path / _INDEX
-        listed = _read_index(index) if os.path.lexists(index) else None
+        index = path / INDEX
+        listed = read_index(index) if os.path.lexists(index) else None
         if listed is not None:
             files = sorted(set(listed.values()))
         else:
@@ -41,7 +41,7 @@ class Checkpoint:
         for file in files:
             if listed is not None and not os.path.isfile(file):
                 name = next(name for name in listed if listed[name] == file)
-                raise CheckpointError(f"{file} is missing, though {_INDEX} puts {name} there")
+                raise CheckpointError(f"{file} is missing, though {INDEX} puts {name} there")
             with _open(file) as tensors:
                 for name in tensors.offset_keys():
                     if self.files.setdefault(name, file) != file:
@@ -55,7 +55,7 @@ class Checkpoint:
                 raise CheckpointError(f"{index} puts {name} in {file.name}, which does not hold it")
         for name, file in self.files.items():
             if name not in listed:
-                raise CheckpointError(f"{file} holds {name}, which {_INDEX} does not list")
+                raise CheckpointError(f"{file} holds {name}, which {INDEX} does not list")
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         from safetensors import SafetensorError
@@ -94,7 +94,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
-def _locate(source: str | os.PathLike[str]) -> Path:
+def locate(source: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(source))
     if str(source) and os.path.exists(path):
         return path
@@ -113,7 +113,7 @@ def from_hub(source: str) -> Path:
         raise CheckpointError(f"{source} is not a folder here, and the hub did not give it: {reason}") from error
 
 
-def _read_index(index: Path) -> dict[str, Path]:
+def read_index(index: Path) -> dict[str, Path]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{index} has no weight_map from tensor names to files")

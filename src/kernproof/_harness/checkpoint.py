@@ -35,7 +35,7 @@ class Checkpoint:
 
         self.source = source
         self._matrices: dict[str, tuple[Path, list[int], str]] = {}
-        for path in sorted(set(_files_by_tensor(source).values())):
+        for path in _files(source):
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
                     shape, dtype = file.get_slice(name).get_shape(), file.get_slice(name).get_dtype()
@@ -66,10 +66,20 @@ class Checkpoint:
         return part.flatten().repeat(-(-rows * columns // part.numel()))[: rows * columns].view(rows, columns)
 
 
-def _files_by_tensor(source: str) -> dict[str, Path]:
+def _files(source: str) -> list[Path]:
+    """Unlike a model's loader it takes every file of a folder, since any matrix makes a case."""
     is_old_hub_name = _WITHOUT_OWNER.fullmatch(source) and not Path(source).exists()
     try:
-        return checkpoint.Checkpoint(checkpoint.from_hub(source) if is_old_hub_name else source).files
+        path = checkpoint.from_hub(source) if is_old_hub_name else checkpoint.locate(source)
+        files = (
+            sorted(each for each in path.iterdir() if each.suffix.lower() == ".safetensors") if path.is_dir() else []
+        )
+        index = path / checkpoint.INDEX
+        is_whole = files and (not index.exists() or all(map(Path.is_file, checkpoint.read_index(index).values())))
+        # The loaders' reader names what is wrong with a file or a folder.
+        for each in files if is_whole else [path]:
+            checkpoint.Checkpoint(each)
+        return files or [path]
     except checkpoint.CheckpointError as error:
         from huggingface_hub.errors import LocalEntryNotFoundError
 
