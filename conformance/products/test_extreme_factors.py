@@ -52,6 +52,17 @@ def test_experts_keep_subnormal_factors(ops, rows, x, up, down):
     assert y.unique().tolist() == [32 * 32 * x * up * down]
 
 
+@ROWS
+@pytest.mark.parametrize(("x", "a"), [(2.0**-130, 2.0**100), (2.0**100, 2.0**-130)])
+def test_lora_keeps_subnormal_factors(ops, rows, x, a):
+    tokens = full((rows, 32), 0.0)
+    tokens[-1] = x
+
+    h = ops.lora_shrink(tokens, full((1, 5, 32), a), torch.zeros(rows, dtype=torch.long))
+
+    assert h.tolist() == [[0.0] * 5] * (rows - 1) + [[32 * x * a] * 5]
+
+
 @pytest.mark.parametrize("queries", [1, 16])
 @pytest.mark.parametrize(
     ("query", "key", "value", "scale"),

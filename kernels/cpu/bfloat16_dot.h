@@ -26,4 +26,11 @@ class LeastBFloat16 {
   U16 least_ = ~U16{};
 };
 
+// In whole vectors of elements.
+inline bool has_subnormal(const BFloat16* run, int64_t count) {
+  LeastBFloat16 least;
+  for (int64_t i = 0; i < count; i += 2 * kLanes) least.include(read_unaligned<F32>(run + i));
+  return least.is_below(0x1p-126f);
+}
+
 }  // namespace kernproof

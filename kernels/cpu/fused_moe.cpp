@@ -146,9 +146,7 @@ struct PairedProduct : PairedWeights, Step {
     is_searched.resize(columns);
     if (is_searched[n]) return;
     is_searched[n] = true;
-    LeastBFloat16 least;
-    for (int64_t k = 0; k < depth; k += kLanes) least.include(cells_of(matrix.at<BFloat16>(n) + 2 * k));
-    if (least.is_below(0x1p-126f)) *needs_float32 = true;
+    if (has_subnormal(matrix.at<BFloat16>(n), 2 * depth)) *needs_float32 = true;
   }
 };
 #endif

@@ -9,7 +9,7 @@ namespace kernproof {
 constexpr int kTokensAtOnce = 16;
 
 // Writes of more bytes than this would push each other out of the processor's caches anyway.
-constexpr int64_t kStreamFrom = 8 << 20;
+constexpr int64_t kStreamFrom = 12 << 20;
 
 KERNPROOF_INLINE void prefetch_bytes(const void* from, int64_t count) {
   for (int64_t line = 0; line < count; line += 64) __builtin_prefetch(static_cast<const char*>(from) + line);

@@ -1,5 +1,7 @@
 // lora_shrink. A result is summed in one order whatever its tile, so it does not depend on the batch or the threads.
+#include "bfloat16_dot.h"
 #include "export.h"
+#include "gemm/few_rows.h"
 #include "lora.h"
 
 namespace kernproof {
@@ -87,6 +89,56 @@ void sum_run(const Tensor& x, const Tensor& a, const lora::Run& run, const lora:
   }
 }
 
+#if defined(KERNPROOF_BFLOAT16_DOT)
+constexpr int kPairedTokens = 6;
+
+bool can_pair(const Tensor& x, const Tensor& a) {
+  return has_bfloat16_dot() && x.dtype == DType::kBFloat16 && x.size(1) % kPair == 0 && x.stride(1) == 1 &&
+         a.stride(2) == 1 && a.stride(1) % 2 == 0;
+}
+
+// The same sums by the bfloat16 dot product, but for the tokens that meet a subnormal factor. One thread uses it.
+class alignas(64) PairedSums {
+ public:
+  using Arithmetic = gemm::BFloat16Pairs;
+  using Stored = BFloat16;
+  static KERNPROOF_INLINE F32 cells_of(const BFloat16* from) { return read_unaligned<F32>(from); }
+
+  void sum(const Tensor& x, const Tensor& a, const lora::Run& run, const lora::Run& next, int64_t first, int64_t ranks,
+           float* sums) {
+    constexpr std::array kBlocks = {
+        gemm::dot_block<1, kPairedTokens, 2, PairedSums>, gemm::dot_block<2, kPairedTokens, 2, PairedSums>,
+        gemm::dot_block<3, kPairedTokens, 2, PairedSums>, gemm::dot_block<4, kPairedTokens, 2, PairedSums>};
+    const int64_t width = x.size(1);
+    const BFloat16 *tokens[kPairedTokens], *coming[kPairedTokens];
+    for (int64_t t = 0; t < kPairedTokens; ++t) {
+      tokens[t] = x.at<BFloat16>(run.tokens[std::min(t, run.count - 1)]);
+      coming[t] = x.at<BFloat16>(next.tokens[std::min(t, next.count - 1)]);
+    }
+    for (int64_t rank = 0; rank < ranks; rank += 4) {
+      const auto* const cells = reinterpret_cast<const float*>(a.at<BFloat16>(run.adapter, first + rank));
+      kBlocks[std::min<int64_t>(4, ranks - rank) - 1](tokens, width, coming + rank / 4 % 3 * 2, 0, cells,
+                                                      a.stride(1) / 2, sums + rank, 1, kItemRanks);
+    }
+    if (std::exchange(searched_, {run.adapter, first}) != std::pair(run.adapter, first)) {
+      is_a_tiny_ = false;
+      for (int64_t rank = 0; rank < ranks; ++rank)
+        is_a_tiny_ |= has_subnormal(a.at<BFloat16>(run.adapter, first + rank), width);
+    }
+    for (int64_t t = 0; t < run.count; ++t) {
+      if (!is_a_tiny_ && !has_subnormal(tokens[t], width)) continue;
+      const lora::Run alone = {run.adapter, run.tokens + t, 1};
+      std::fill_n(sums + t * kItemRanks, kItemRanks, 0.0f);
+      sum_run<BFloat16>(x, a, alone, alone, first, ranks, sums + t * kItemRanks);
+    }
+  }
+
+ private:
+  std::pair<int64_t, int64_t> searched_ = {-1, 0};
+  bool is_a_tiny_ = false;
+};
+#endif
+
 void lora_shrink(Tensor x, Tensor a, Tensor ids, float scale, std::optional<int64_t> slices, Tensor h) {
   const int64_t rows = a.size(1), rank = rows / slices.value_or(1);
   if (rows == 0) return;
@@ -98,23 +150,31 @@ void lora_shrink(Tensor x, Tensor a, Tensor ids, float scale, std::optional<int6
     for (int64_t row = 0; row < rows; ++row) result(token, row) = 0;
   }
 
-  const lora::Runs runs(ids, kTileTokens);
-  const int64_t parts = ceil_div(rows, kItemRanks);
+  auto sum_all = [&]<int Tokens>(auto sum) {
+    const lora::Runs runs(ids, Tokens);
+    const int64_t parts = ceil_div(rows, kItemRanks), cost = x.size(1) * std::min(rows, kItemRanks) / 4 + 64;
+    lora::share_out(runs.size() * parts, cost, [&](int64_t begin, int64_t end) {
+      for (int64_t item = begin; item < end; ++item) {
+        const lora::Run& run = runs[item / parts];
+        const int64_t first = item % parts * kItemRanks, ranks = std::min(kItemRanks, rows - first);
+        float sums[Tokens * kItemRanks] = {};
+        sum(x, a, run, runs[std::min(item + 1, end - 1) / parts], first, ranks, sums);
+        for (int64_t t = 0; t < run.count; ++t) {
+          for (int64_t r = 0; r < ranks; ++r) result(run.tokens[t], first + r) = scale * sums[t * kItemRanks + r];
+        }
+      }
+    });
+  };
+#if defined(KERNPROOF_BFLOAT16_DOT)
+  if (can_pair(x, a)) {
+    std::vector<PairedSums> by_thread(std::max(omp_get_max_threads(), omp_get_num_threads()));
+    return sum_all.operator()<kPairedTokens>(
+        [&](const auto&... given) { by_thread[omp_get_thread_num()].sum(given...); });
+  }
+#endif
   auto* sum = sum_run<float>;
   with_float_type(x.dtype, [&]<class T>() { sum = sum_run<T>; });
-  lora::share_out(runs.size() * parts, x.size(1) * std::min(rows, kItemRanks) / 4 + 64,
-                  [&](int64_t begin, int64_t end) {
-                    for (int64_t item = begin; item < end; ++item) {
-                      const lora::Run& run = runs[item / parts];
-                      const int64_t first = item % parts * kItemRanks, ranks = std::min(kItemRanks, rows - first);
-                      float sums[kTileTokens * kItemRanks] = {};
-                      sum(x, a, run, runs[std::min(item + 1, end - 1) / parts], first, ranks, sums);
-                      for (int64_t t = 0; t < run.count; ++t) {
-                        for (int64_t r = 0; r < ranks; ++r)
-                          result(run.tokens[t], first + r) = scale * sums[t * kItemRanks + r];
-                      }
-                    }
-                  });
+  sum_all.operator()<kTileTokens>(sum);
 }
 
 }  // namespace
