@@ -168,8 +168,7 @@ void lora_shrink(Tensor x, Tensor a, Tensor ids, float scale, std::optional<int6
 #if defined(KERNPROOF_BFLOAT16_DOT)
   if (can_pair(x, a)) {
     std::vector<PairedSums> by_thread(std::max(omp_get_max_threads(), omp_get_num_threads()));
-    return sum_all.operator()<kPairedTokens>(
-        [&](const auto&... given) { by_thread[omp_get_thread_num()].sum(given...); });
+    return sum_all.operator()<kPairedTokens>([&](auto&&... given) { by_thread[omp_get_thread_num()].sum(given...); });
   }
 #endif
   auto* sum = sum_run<float>;

@@ -70,7 +70,10 @@ class Fp8Codes {
   }
 
   KERNPROOF_INLINE float scale(int64_t n, int64_t index) const {
-    return scales_[(group_rows_ == 1 ? n : n / group_rows_) * strides_[0] + index * strides_[1]] * format_.factor;
+    const bool shifts = (group_rows_ & (group_rows_ - 1)) == 0;  // this is asked once for each group
+    return scales_[(shifts ? n >> std::countr_zero(uint64_t(group_rows_)) : n / group_rows_) * strides_[0] +
+                   index * strides_[1]] *
+           format_.factor;
   }
 
   Tensor matrix;
