@@ -29,6 +29,8 @@ Result lanewise(Lane lane, Arguments... arguments) {
 #define _mm512_cvtepi8_epi32(a) KERNPROOF_SHIM(__m512i, int32_t, int8_t, [](int8_t x) { return x; }, a)
 #undef _mm512_cvtepu8_epi32
 #define _mm512_cvtepu8_epi32(a) KERNPROOF_SHIM(__m512i, int32_t, uint8_t, [](uint8_t x) { return x; }, a)
+#undef _mm512_cvtepu8_epi16
+#define _mm512_cvtepu8_epi16(a) KERNPROOF_SHIM(__m512i, uint16_t, uint8_t, [](uint8_t x) { return x; }, a)
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(a, mode) KERNPROOF_SHIM(__m256i, uint16_t, float, [](float x) { return _cvtss_sh(x, mode); }, a)
 
