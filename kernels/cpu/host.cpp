@@ -16,8 +16,7 @@ bool host_supports([[maybe_unused]] std::string_view isa) {
   if (isa == "avx2") return avx2;
   if (isa == "avx512") {
     return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512vnni");
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   }
 #elif defined(__aarch64__)
   // The library is built for Armv8.2, which every core with the dot product has.

@@ -134,7 +134,7 @@ void scaled_mm_int8(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, std::opt
   };
 #if defined(KERNPROOF_BYTE_DOT)
   // With zero points, bytes take a second pass over the weights, which a few rows do not repay.
-  if (!zero_points || a.size(0) > kLanes) return run.operator()<Bytes>();
+  if (has_byte_dot() && (!zero_points || a.size(0) > kMostStreamedRows)) return run.operator()<Bytes>();
 #endif
   run.operator()<Words>();
 }

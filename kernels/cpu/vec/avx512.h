@@ -34,24 +34,22 @@ KERNPROOF_INLINE uint32_t lane_bits(I32 mask) { return _mm512_movepi32_mask(__m5
 KERNPROOF_INLINE U16 widen_bytes(Vector<uint8_t, 32> bytes) { return U16(_mm512_cvtepu8_epi16(__m256i(bytes))); }
 KERNPROOF_INLINE I16 widen_signed_bytes(Vector<int8_t, 32> bytes) { return I16(_mm512_cvtepi8_epi16(__m256i(bytes))); }
 
-KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) {
-  return I32(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
-}
-
 KERNPROOF_INLINE I32 multiply_words(I16 a, I16 b) { return I32(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) { return sums + multiply_words(a, b); }
 
 KERNPROOF_INLINE bool any_above(I16 values, I16 limits) {
   return _mm512_cmpgt_epi16_mask(__m512i(values), __m512i(limits));
 }
 
 #define KERNPROOF_BYTE_DOT
+#define KERNPROOF_BFLOAT16_DOT
 constexpr int kByteDotOffset = 128;
+#if defined(KERNPROOF_EMULATED)
+inline bool has_byte_dot() { return true; }
 KERNPROOF_INLINE I32 dot_bytes(I32 sums, I8 a, I8 raised) {
   return I32(_mm512_dpbusd_epi32(__m512i(sums), __m512i(raised), __m512i(a)));
 }
 
-#define KERNPROOF_BFLOAT16_DOT
-#if defined(KERNPROOF_EMULATED)
 inline bool has_bfloat16_dot() { return true; }
 KERNPROOF_INLINE F32 flushed(U32 bits) { return F32((bits & 0x7F800000) == 0 ? bits & 0x80000000 : bits); }
 KERNPROOF_INLINE F32 dot_bfloat16(F32 sums, F32 a, F32 b) {
@@ -63,11 +61,17 @@ KERNPROOF_INLINE void store_flushing(BFloat16* to, F32 first, F32 second) {
   store(to, flushed(U32(first))), store(to + kLanes, flushed(U32(second)));
 }
 #else
+// Assembly, since the intrinsics would need these extensions for the whole library.
+inline bool has_byte_dot() { return __builtin_cpu_supports("avx512vnni"); }
+KERNPROOF_INLINE I32 dot_bytes(I32 sums, I8 a, I8 raised) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(raised), "vm"(a));
+  return sums;
+}
+
 // Only AMD's has been measured to run at the rate of a float32 multiply-add.
 inline bool has_bfloat16_dot() {
   return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
 }
-// The intrinsics would need these extensions for the whole library.
 KERNPROOF_INLINE F32 dot_bfloat16(F32 sums, F32 a, F32 b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "vm"(b));
   return sums;

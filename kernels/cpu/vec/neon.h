@@ -44,6 +44,7 @@ KERNPROOF_INLINE I32 dot_words(I32 sums, I16 a, I16 b) {
 
 #define KERNPROOF_BYTE_DOT
 constexpr int kByteDotOffset = 0;
+inline bool has_byte_dot() { return true; }
 KERNPROOF_INLINE I32 dot_bytes(I32 sums, I8 a, I8 raised) { return vdotq_s32(sums, a, raised); }
 
 KERNPROOF_INLINE int compress(float* to, F32 x, I32 chosen) {

@@ -26,8 +26,9 @@ KERNPROOF_INLINE I32 multiply_words(I16 a, I16 b) {
   return dot_words(I32{}, a, b);
 }
 
-// A set that defines KERNPROOF_BYTE_DOT also has dot_bytes(sums, a, raised), which adds to each lane the four products
-// of its bytes. Those of `raised` are kByteDotOffset too large, since some sets want one side unsigned.
+// A set that defines KERNPROOF_BYTE_DOT also has dot_bytes(sums, a, raised), to be used if has_byte_dot() says so.
+// It adds to each lane the four products of its bytes. Those of `raised` are kByteDotOffset too large, since some sets
+// want one side unsigned.
 
 // A set that defines KERNPROOF_BFLOAT16_DOT also has these, to be used if has_bfloat16_dot() says so:
 //   dot_bfloat16(sums, a, b)            adds to each lane the two products of its halves

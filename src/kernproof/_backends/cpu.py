@@ -15,7 +15,7 @@ from kernproof._schema.op import Launch
 INSTRUCTION_SETS = {
     "generic": "",
     "avx2": "AVX2, FMA and F16C",
-    "avx512": "AVX-512 with VNNI",
+    "avx512": "AVX-512 F, BW, DQ and VL",
     "neon": "Arm's NEON with the dot product extension",
 }
 """Narrowest first, each with what it needs of the processor."""
