@@ -45,7 +45,7 @@ def _holds(module: nn.Module, entry: Entry) -> bool:
 
 def order_does_not_matter(load: Load, tree: Tree, data: st.DataObject) -> None:
     entries, module = checkpoint(tree), build(tree)
-    order = data.draw(st.permutations(range(len(entries))), "order")
+    order = data.draw(st.permutations(range(len(entries))), label="order")
     loaded = _must_load(load, module, [entries[index] for index in order])
     for entry in entries:
         assert _holds(module, entry), f"{entry.target} does not hold {entry.name}"
@@ -55,7 +55,7 @@ def order_does_not_matter(load: Load, tree: Tree, data: st.DataObject) -> None:
 def written_once_or_reported(load: Load, tree: Tree, data: st.DataObject) -> None:
     """What is not in the checkpoint stays as it was, and is missing from the returned names or named by an error."""
     entries, module = checkpoint(tree), build(tree)
-    left_out = data.draw(st.sets(st.sampled_from([entry.name for entry in entries]), max_size=3), "left out")
+    left_out = data.draw(st.sets(st.sampled_from([entry.name for entry in entries]), max_size=3), label="left out")
     writes = _count_writes(module)
     try:
         loaded = _load(load, module, [entry for entry in entries if entry.name not in left_out])
@@ -91,7 +91,7 @@ def _count_writes(module: nn.Module) -> Counter[str]:
 
 
 def shards_give_the_original(load: Load, tree: Tree, data: st.DataObject) -> None:
-    entries, size = checkpoint(tree), data.draw(st.integers(2, 4), "ranks")
+    entries, size = checkpoint(tree), data.draw(st.integers(2, 4), label="ranks")
     modules = []
     for rank in range(size):
         with as_rank(rank, size):
@@ -107,7 +107,7 @@ def shards_give_the_original(load: Load, tree: Tree, data: st.DataObject) -> Non
 
 def bad_tensors_are_refused(load: Load, tree: Tree, data: st.DataObject) -> None:
     entries = checkpoint(tree)
-    index = data.draw(st.integers(0, len(entries) - 1), "tensor")
+    index = data.draw(st.integers(0, len(entries) - 1), label="tensor")
     entry, fault = entries[index], data.draw(st.sampled_from(["given twice", "unknown", "of the wrong shape"]))
     if fault == "given twice":
         entries.append(entry)
