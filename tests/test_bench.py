@@ -97,6 +97,16 @@ def test_the_mean_is_over_ops_with_a_native_peer():
     ]
 
 
+def test_a_native_peer_on_another_device_does_not_count():
+    rows = [
+        BenchRow("quant_int8", "large", "peer:vllm-cpp", 1.0, True, notes=["on cpu"]),
+        BenchRow("quant_int8", "large", "peer:torch-compiled", 3.0, True, notes=["on cuda"]),
+        BenchRow("quant_int8", "large", "mine", 1.0, False, speedup=3.0, notes=["on cuda"]),
+    ]
+
+    assert summarize(rows) == ["mine: lowest ratio 3.00x (quant_int8 large on cuda)"]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_fresh_data_may_have_other_shapes(kernproof, seed):
     case = f"B=2,L=40,H=2,D=16,kv_cache_dtype=fp8,scales=scalar,seed={seed}"

@@ -93,6 +93,14 @@ def test_its_replay_is_no_pass(kernproof, candidate, little_memory):
     assert "no room" in replayed.out
 
 
+def test_nor_is_it_timed(kernproof, little_memory):
+    timed = kernproof("bench", "--op=quant_int8", "--backend=reference", "--case=M=3,K=8,x.layout=far")
+
+    [row] = timed.rows
+    assert row["status"] == "unsupported"
+    assert "no room" in row["notes"][0]
+
+
 def test_a_kernel_that_runs_out_of_memory_has_crashed(kernproof, candidate):
     checked = kernproof("replay", "quant_int8:M=3,K=8", *candidate("def f(x): raise torch.OutOfMemoryError")[2:])
 

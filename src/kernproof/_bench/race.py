@@ -18,10 +18,14 @@ from kernproof._harness.spec import spec_of
 from kernproof._harness.support import Support
 from kernproof._harness.worker import Crashed, Worker
 
+ON_DEVICE = "on "
+"""Starts the note that names a row's device, where a run has several."""
+
 _TURNS = 5
 _TURN_SECONDS = 0.06
 _PATIENCE = 6
 _FAR_BEHIND = 3
+_CANNOT_RUN = ("crash", "raised", "unsupported", "no room")
 
 
 @dataclass
@@ -51,7 +55,7 @@ class Contestant:
         except Crashed as crash:
             answer, self.finding = None, Finding("crash", str(crash))
         if self.finding:
-            self.is_out = not self.examiner.subject.is_peer or self.finding.kind in ("crash", "raised", "unsupported")
+            self.is_out = not self.examiner.subject.is_peer or self.finding.kind in _CANNOT_RUN
         return answer
 
 
@@ -63,7 +67,7 @@ def race(
     rows: list[Row] = []
     for device in devices:
         for row in _race_on_one(case, recipe, [each for each in contestants if each.device == device], limits, tick):
-            row.notes += [f"on {device}"] if len(devices) > 1 else []
+            row.notes += [ON_DEVICE + device] if len(devices) > 1 else []
             rows.append(row)
     return rows
 
@@ -76,6 +80,8 @@ def _race_on_one(
     for each in contestants:
         each.ask(op, "enter", recipe, _scrutiny(each, op))
         tick()
+    if all(each.is_out for each in contestants):
+        return [_refusal(each, case, recipe) for each in contestants]
     with Worker(Yardstick, limits.memory) as yardstick:
         yardstick.call(60, "enter", traffic.bytes, traffic.flops > 0, contestants[0].device)
         for _ in range(_TURNS):
@@ -135,8 +141,9 @@ def _unmask_cache(contestant: Contestant) -> None:
 def _refusal(contestant: Contestant, case: str, recipe: Recipe) -> CheckRow:
     finding, subject = contestant.finding, contestant.examiner.subject
     assert finding is not None
-    if subject.is_peer:
-        return CheckRow(recipe.op, subject.name, "unsupported", "native", 0, notes=[f"on {case} it {finding.what}"])
+    if subject.is_peer or finding.kind == "no room":
+        note = f"not timed on {case}: {finding.what}" if finding.kind == "no room" else f"on {case} it {finding.what}"
+        return CheckRow(recipe.op, subject.name, "unsupported", "native", 0, notes=[note])
     failure = as_failure(contestant.examiner, recipe, finding)
     if contestant.turns:
         failure.causes.append("was right when first checked, and went wrong while it was timed or afterwards")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import geometric_mean
 
+from kernproof._bench.race import ON_DEVICE
 from kernproof._harness.peers import PREFIX
 from kernproof._harness.results import BenchRow
 
@@ -19,20 +20,25 @@ def _is_native(row: BenchRow) -> bool:
     return name.startswith(("vllm-cpp", "xgrammar")) or (is_torch and row.op in _ONE_KERNEL_IN_TORCH)
 
 
+def _race_of(row: BenchRow) -> tuple[str, ...]:
+    return row.op, row.case, *(note for note in row.notes if note.startswith(ON_DEVICE))
+
+
 def summarize(rows: Sequence[BenchRow]) -> list[str]:
     """A line for each backend that had a peer. Every op weighs the same, however many cases it has."""
-    has_native_peer = {(row.op, row.case) for row in rows if row.peer and _is_native(row)}
-    raced: dict[str, list[tuple[float, str, str]]] = defaultdict(list)
+    has_native_peer = {_race_of(row) for row in rows if row.peer and _is_native(row)}
+    raced: dict[str, list[tuple[float, tuple[str, ...]]]] = defaultdict(list)
     for row in rows:
         if row.speedup is not None:
-            raced[row.backend].append((row.speedup, row.op, row.case))
+            raced[row.backend].append((row.speedup, _race_of(row)))
     lines = []
     for backend, ratios in raced.items():
         by_op = defaultdict(list)
-        for ratio, op, case in ratios:
-            if (op, case) in has_native_peer:
-                by_op[op].append(ratio)
-        line = "{}: lowest ratio {:.2f}x ({} {})".format(backend, *min(ratios))
+        for ratio, race in ratios:
+            if race in has_native_peer:
+                by_op[race[0]].append(ratio)
+        lowest, race = min(ratios)
+        line = f"{backend}: lowest ratio {lowest:.2f}x ({' '.join(race)})"
         if by_op:
             mean = geometric_mean(map(geometric_mean, by_op.values()))
             line += f"; geometric mean {mean:.2f}x over the {len(by_op)} op(s) that have a native peer"

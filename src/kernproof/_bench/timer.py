@@ -17,7 +17,7 @@ from kernproof._harness.recipe import Recipe
 from kernproof._harness.session import Session
 from kernproof._harness.spec import spec_of
 from kernproof._harness.stage import Stage, blamed_on_kernel
-from kernproof._harness.trial import Got, Trial
+from kernproof._harness.trial import Got, Trial, no_room
 
 _WARM_UP = 0.01
 _MAX_CALLS = 2000
@@ -94,12 +94,13 @@ class Timer(Session):
     def enter(self, recipe: Recipe, scrutiny: Scrutiny) -> None:
         self.finding: Finding | None = None
         self.scrutiny = scrutiny
-        self.trial = Trial(spec_of(recipe.op), self.loaded[recipe.op].kernel, recipe)
-        self.data = {0: self.trial.arguments}
         self.verified: dict[int, Got] = {}
         with self._noting_failure():
-            self._once(0)
-        self.trial.stage.load(self.data[0], POISONS[1])
+            self.trial = Trial(spec_of(recipe.op), self.loaded[recipe.op].kernel, recipe)
+            self.data = {0: self.trial.arguments}
+            with self._noting_failure():
+                self._once(0)
+            self.trial.stage.load(self.data[0], POISONS[1])
 
     def turn(self, duration: float) -> Turn | None:
         stage = self.trial.stage
@@ -167,6 +168,8 @@ class Timer(Session):
             yield
         except Failed as failure:
             self.finding = self.finding or failure.finding
+        except torch.OutOfMemoryError:  # the harness's: a kernel's own has become `Failed` by now
+            self.finding = self.finding or no_room()
 
 
 class Yardstick:

@@ -34,8 +34,12 @@ def attempt(spec: Spec, kernel: Kernel, recipe: Recipe, weights: Checkpoint | No
         failure.finding.filled = watch.filled
         return failure.finding
     except torch.OutOfMemoryError:  # the harness's: a kernel's own has become `Failed` by now
-        return Finding("no room", "the GPU has no room for this case's tensors")
+        return no_room()
     return None
+
+
+def no_room() -> Finding:
+    return Finding("no room", "the GPU has no room for this case's tensors")
 
 
 class Trial:
