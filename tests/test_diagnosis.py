@@ -1,8 +1,13 @@
 """Planted faults: each fails with a small case, a cause, and a replay line that fails again."""
 
 import shlex
+from types import SimpleNamespace
 
 import pytest
+
+from kernproof._harness.diagnose import passing_conventions
+from kernproof._harness.finding import Finding
+from kernproof._harness.spec import parse_line
 
 QUICK = ("--profile", "quick")
 TRITON = """
@@ -112,6 +117,17 @@ def test_the_conventions_that_would_pass_are_named_and_do(kernproof, candidate):
 
     assert declared in kernproof("check", *flags, *QUICK).out
     assert kernproof("check", *flags, *QUICK, *declared.split()).code == 0
+
+
+def test_a_convention_that_only_changes_the_failure_is_not_named():
+    def attempt(recipe, conventions):
+        return None if conventions.get("subnormals") == "flush" else Finding("contract", f"wrong under {conventions}")
+
+    recipe = parse_line("fused_moe:T=1")
+
+    needed = passing_conventions(SimpleNamespace(attempt=attempt), [recipe], recipe, attempt(recipe, {}))
+
+    assert needed == {"subnormals": "flush"}
 
 
 def test_a_convention_is_as_strict_as_the_default(kernproof, candidate):

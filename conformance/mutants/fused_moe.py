@@ -83,6 +83,10 @@ def _summed_in_bfloat16(x: Tensor, weight: Tensor) -> Tensor:
     return total
 
 
+def _flushing_product(x: Tensor, weight: Tensor) -> Tensor:
+    return slips.flushed(x) @ slips.flushed(weight).T
+
+
 def _overflowing_silu(gate: Tensor) -> Tensor:
     return gate * gate.exp() / (1 + gate.exp())
 
@@ -112,6 +116,12 @@ _FAULTS = {
     "first_product_skips_the_tail": Steps(first=_up_to(lambda depth: depth // 8 * 8)),
     "second_product_stops_at_8192": Steps(second=_up_to(lambda depth: 8192)),
     "sums_in_bfloat16": Steps(first=_summed_in_bfloat16),
+    "flushes_subnormal_tokens": Steps(inputs=slips.flushed),
+    "flushes_subnormal_gates": Steps(first=lambda x, weight: x @ slips.flushed(weight).T),
+    "flushes_subnormal_downs": Steps(second=lambda x, weight: x @ slips.flushed(weight).T),
+    "widens_float16_without_subnormals": Steps(
+        values=lambda codes: _values(slips.flushed(codes) if codes.dtype == torch.float16 else codes)
+    ),
     "gate_and_up_swapped": Steps(halves=lambda gate_up: gate_up.chunk(2, dim=1)[::-1]),
     "gelu_is_always_approximate": Steps(
         activation=lambda name: partial(gelu, approximate="tanh") if name == "gelu" else ACTIVATIONS[name]
@@ -130,6 +140,9 @@ _FAULTS = {
 for _name, _steps in _FAULTS.items():
     wrong("fused_moe", _name)(_kernel(_steps))
 right("fused_moe", "in_float32")(declare(conventions={"intermediates": "f32"})(_kernel(Steps())))
+right("fused_moe", "flushes_and_says_so")(
+    declare(conventions={"subnormals": "flush"})(_kernel(Steps(first=_flushing_product, second=_flushing_product)))
+)
 
 
 @right("fused_moe")

@@ -90,10 +90,6 @@ def _tf32(values: Tensor) -> Tensor:
     return (values.float().contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32)
 
 
-def _flushed(values: Tensor) -> Tensor:
-    return values.masked_fill(values.abs() < torch.finfo(values.dtype).tiny, 0)
-
-
 def _in_tf32(rows: Tensor, weights: Tensor) -> Tensor:
     return _in_float32(_tf32(rows), _tf32(weights))
 
@@ -115,7 +111,7 @@ _FAULTS: dict[str, Sums] = {
     "rounds_partial_sums": _with_product(lambda x, a: _in_parts(x, a, 16).to(a.dtype).float().sum(0)),
     "multiplies_in_tf32": _with_product(_in_tf32),
     "weights_through_float16": _with_product(lambda x, a: _in_float32(x, a.half())),
-    "flushes_subnormal_weights": _with_product(lambda x, a: _in_float32(x, _flushed(a))),
+    "flushes_subnormal_weights": _with_product(lambda x, a: _in_float32(x, slips.flushed(a))),
     "hides_nan": _with_product(lambda x, a: _in_float32(x, a).nan_to_num()),
     "ignores_the_strides_of_adapters": lambda rows, weights, ids: _sums(rows, slips.as_if_contiguous(weights), ids),
     "ignores_the_stride_of_ids": lambda rows, weights, ids: _sums(rows, weights, slips.as_if_contiguous(ids)),

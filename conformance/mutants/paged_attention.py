@@ -42,6 +42,10 @@ def _online(scores: Tensor, value: Tensor, dtype: torch.dtype, fault: str) -> Te
 def _attend(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor, scale: float, fault: str) -> Tensor:
     heads = torch.arange(query.shape[1])
     heads = heads % key.shape[1] if fault == "heads_interleaved" else heads // (len(heads) // key.shape[1])
+    if fault == "flushes_subnormal_keys":
+        key = slips.flushed(key, torch.float32)
+    if fault == "widens_float16_values_without_subnormals" and value.dtype == torch.float16:
+        value = slips.flushed(value)
     key, value = (each.to(query.dtype).float()[:, heads].transpose(0, 1) for each in (key, value))
     width = {"skips_the_tail_of_a_head": query.shape[2] // 8 * 8 or None, "heads_of_at_most_256": 256}.get(fault)
     scores = query.float().transpose(0, 1)[..., :width] @ key.mT[:, :width] * scale
@@ -96,6 +100,9 @@ def _candidate(fault: str) -> Callable[..., Tensor]:
 
 
 right("paged_attention", "online_softmax")(_candidate("none"))
+right("paged_attention", "flushes_and_says_so")(
+    declare(conventions={"subnormals": "flush"})(_candidate("flushes_subnormal_keys"))
+)
 for _fault in (
     "reads_stale_values_past_the_end",
     "reads_stale_values_before_the_window",
@@ -112,6 +119,8 @@ for _fault in (
     "epsilon_in_the_total",
     "weights_in_bfloat16",
     "scores_in_the_query_dtype",
+    "flushes_subnormal_keys",
+    "widens_float16_values_without_subnormals",
     "heads_interleaved",
     "skips_the_tail_of_a_head",
     "heads_of_at_most_256",
@@ -146,7 +155,9 @@ def _rounds_query_and_weights(query: Tensor, key: Tensor, value: Tensor) -> Tens
 
 
 right("paged_attention", "torch_sdpa")(
-    _decoder(lambda *three: scaled_dot_product_attention(*(x[None] for x in three))[0])
+    declare(conventions={"subnormals": "flush"})(  # where the processor has a bfloat16 dot product
+        _decoder(lambda *three: scaled_dot_product_attention(*(x[None] for x in three))[0])
+    )
 )
 right("paged_attention", "rounds_query_and_weights")(
     declare(conventions={"scaled_query": "query"})(_decoder(_rounds_query_and_weights))

@@ -1,4 +1,4 @@
-"""Addressing slips of C and Triton code, acted out on torch tensors."""
+"""Slips of C and Triton code, acted out on torch tensors."""
 
 import torch
 
@@ -33,3 +33,8 @@ def widened(matrix: torch.Tensor, multiple: int) -> torch.Tensor:
 def row_by_32_bit_offset(tensor: torch.Tensor, row: int) -> torch.Tensor:
     offset = (row * tensor.stride(0) + 2**31) % 2**32 - 2**31
     return tensor.as_strided(tensor.shape[1:], tensor.stride()[1:], tensor.storage_offset() + offset)
+
+
+def flushed(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Zeros for what is subnormal in `dtype`, or else in its own."""
+    return tensor.masked_fill(tensor.float().abs() < torch.finfo(dtype or tensor.dtype).tiny, 0)

@@ -197,8 +197,9 @@ def sglang_attention() -> Callable[..., Any]:
         return values | {"block_table": call}
 
     only = {"lengths": ["ragged", "equal", "edges"], **_SMALL}
+    flushes = {"subnormals": "flush"}
 
-    @declare(dtypes="bf16", contiguous=True, multiple_of={"D": 32}, only=only, prepare=prepare)
+    @declare(dtypes="bf16", contiguous=True, multiple_of={"D": 32}, only=only, conventions=flushes, prepare=prepare)
     def run(
         query: Tensor, keys: Tensor, values: Tensor, call: Any, seq_lens: Tensor, query_start_loc: Any, out: Tensor
     ) -> None:

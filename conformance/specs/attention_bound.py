@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from kernproof.conformance.specs.product_contract import lost_of_subnormals
+
 _U = 2.0**-24
 _TF32 = 2.0**-10  # tensor cores truncate
 _EXP = 8 * _U  # 4 ulp, which covers libm, vector libraries and a GPU's ex2
@@ -42,7 +44,8 @@ def true_and_error(
         return error + by @ (x.to(dtype).double() - x).abs() if is_narrowed else error
 
     is_narrowed = conventions["dequantized"] == "query" and key.dtype != dtype
-    q = query.double().unflatten(1, (heads, -1)).permute(1, 2, 0, 3).flatten(1, 2) * scale
+    unscaled = query.double().unflatten(1, (heads, -1)).permute(1, 2, 0, 3).flatten(1, 2)
+    q = unscaled * scale
     key, value, hidden = laid_out(key).mT, laid_out(value), hidden.repeat(query.shape[1] // heads, 1)
     sees_nan = None
     if (key.sum() + value.sum()).isnan():
@@ -59,6 +62,9 @@ def true_and_error(
     relative, absolute = precision("scaled_query")
     q_error = q.abs() * (relative + (width + 4) * _U) + absolute
     slip = q_error @ key_sizes + converted(q.abs() + q_error, key, key_sizes)
+    slip += 2.0**-149 * unscaled.abs().sum(-1, keepdim=True)  # a key may underflow where it meets the scale first
+    if (lost := lost_of_subnormals(key, conventions)) is not None:
+        slip += (q.abs() + q_error) @ lost
     slip += 4 * _U * (top - scores).masked_fill_(hidden, 0.0) + 2 * _U * top.abs()
     # Each later maximum rescales a term once more, and is a term itself.
     slip = (slip + terms * (_EXP + _U)).clamp_(max=300)

@@ -31,6 +31,7 @@ class FusedMoe(Spec):
         "K": Size(16, least=1, usual=3),
         "dtype": FloatType(),
         "values": Choice("normal", "positive", *_SPARSE_GATES, "few_hidden", "cancelling", "nonfinite", "weights"),
+        "subnormal": Choice("none", "x", "w13", "w2", rare=True),
         "routing": Choice("even", "same", "skewed", "holes", "repeated"),
         "topk_weights": Choice("normalized", "free", "narrow"),
         "index": Choice("int32", "int64"),
@@ -46,6 +47,7 @@ class FusedMoe(Spec):
         "T=64,H=128,I=32,E=256,K=8,dtype=f16,values=sparse,routing=skewed",
         "T=9,H=7168,I=128,E=2,K=2,dtype=bf16,values=cancelling,experts=fp8,group_size=128,group_rows=128",
         "T=5,H=128,I=14336,E=1,K=1,dtype=f32,values=few_hidden,experts=int4,group_size=128",
+        *(f"T=17,H=64,I=32,E=2,dtype={to},subnormal={name}" for to in ("bf16", "f16") for name in ("x", "w13", "w2")),
     )
     typical = tuple(f"T={T},H=128,I=64,E=8,K=2,dtype={dtype}" for T in (1, 33) for dtype in ("f16", "bf16"))
     benchmarks: ClassVar = {
@@ -56,6 +58,8 @@ class FusedMoe(Spec):
     }
 
     def settle(self, recipe: Recipe) -> Recipe:
+        if recipe.subnormal != "none":
+            recipe = recipe.but(values="sparse", experts="plain")
         if recipe.experts == "plain" or recipe.values == "weights":
             recipe = recipe.but(experts="plain", group_size="row", group_rows=1)
         step = 2 if recipe.experts == "int4" else 1
@@ -84,9 +88,10 @@ class FusedMoe(Spec):
         pattern, dtype = recipe.values, recipe.torch_dtype()
         own = {"positive": "positive", "nonfinite": "nonfinite", "cancelling": "integers"}.get(pattern, "normal")
         x = draw.floats((recipe.T, recipe.H), dtype, own)
-        arguments = {"x": x, **_routing(recipe, draw)}
+        factors = _factors(recipe)
+        arguments = {"x": x * factors.get("x", 1), **_routing(recipe, draw)}
         for name, (units, size) in {"w13": _gate_up(recipe, draw, x), "w2": _down(recipe, draw)}.items():
-            arguments |= _stored(recipe, draw, name, units.unflatten(0, (recipe.E, -1)), size)
+            arguments |= _stored(recipe, draw, name, units.unflatten(0, (recipe.E, -1)), size * factors.get(name, 1))
         return arguments | {
             name: recipe[name] for name in ("activation", "group_rows") if recipe[name] not in ("silu", 1)
         }
@@ -97,6 +102,17 @@ class FusedMoe(Spec):
         if "shows_nonfinite" in case.properties:
             require("y", "must show a NaN or inf that it was computed from", true.isfinite() | ~y.isfinite(), y, true)
         bounded("y", y, true.where(true.isfinite(), y.double()), error.nan_to_num(0.0))
+
+
+def _factors(recipe: Recipe) -> dict[str, float]:
+    """One operand becomes subnormal, and another so large that this shows in the result."""
+    tiny, huge = product_values.tiny_and_huge(recipe.torch_dtype())
+    return {
+        "none": {},
+        "x": {"x": tiny, "w13": huge},
+        "w13": {"w13": tiny, "x": huge},
+        "w2": {"w2": tiny, "w13": 2.0 if recipe.dtype == "f16" else 256.0},
+    }[recipe.subnormal]
 
 
 def _routing(recipe: Recipe, draw: Draw) -> dict[str, Tensor]:

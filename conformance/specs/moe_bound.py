@@ -4,13 +4,14 @@ With `intermediates=input`, a kernel may round these to the dtype of x: gate and
 product with up, the routing weight, the down product, and the product with the routing weight. Sums are in float32.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kernproof._harness import Case, unit_roundoff
-from kernproof.conformance.specs.product_contract import F32, compound
+from kernproof.conformance.specs.product_contract import F32, compound, lost_of_subnormals
 from kernproof.reference.fake_quant.experts import expert_weight
 from kernproof.reference.layers.moe_method import ACTIVATIONS
 
@@ -43,18 +44,18 @@ def true_and_error(case: Case) -> tuple[Tensor, Tensor]:
     if given.w13_scale is not None:
         roundings += 2 * (unit_roundoff(dtype) if conventions["dequantized"] == "input" else F32)
 
-    x = given.x.double()
+    x, may_be_exact = given.x.double(), case.recipe["values"] == "cancelling"
     true, error, magnitude = torch.zeros(3, *x.shape, dtype=torch.float64)
     for expert in given.topk_ids[given.topk_ids >= 0].unique().tolist():
         tokens, choice = torch.where(given.topk_ids == expert)
         w13 = expert_weight(given.w13, given.w13_scale, expert, given.group_rows)
-        gate_up = _product(_Near(x[tokens], x.new_zeros(())), w13, roundings, case.recipe["values"] == "cancelling")
+        gate_up = _product(_Near(x[tokens], x.new_zeros(())), w13, roundings, conventions, may_be_exact)
         hidden = _gated(gate_up.rounded(between), given.activation, between)
         w2 = expert_weight(given.w2, given.w2_scale, expert, given.group_rows)
         weight = given.topk_weights[tokens, choice, None].double()
         # The routing weight may be applied to the hidden values, which then underflow sooner.
         hidden = _Near(hidden.value * weight, hidden.error * weight.abs()).rounded(between)
-        part = _product(hidden, w2, roundings)
+        part = _product(hidden, w2, roundings, conventions)
         part = _Near(part.value, part.error + weight.abs() * torch.finfo(between).tiny * unit_roundoff(between))
         part = part.rounded(between, 3)
         for total, term in ((true, part.value), (error, part.error), (magnitude, part.size)):
@@ -64,11 +65,16 @@ def true_and_error(case: Case) -> tuple[Tensor, Tensor]:
     return true, error + compound(terms * unit_roundoff(summed_in)) * magnitude
 
 
-def _product(x: _Near, weight: Tensor, roundings: float, may_be_exact: bool = False) -> _Near:
+def _product(
+    x: _Near, weight: Tensor, roundings: float, conventions: Mapping[str, Any], may_be_exact: bool = False
+) -> _Near:
     sizes = weight.abs().T
     magnitude = x.size @ sizes
     terms = torch.minimum(x.value.count_nonzero(dim=1)[:, None], weight.count_nonzero(dim=1))
     error = compound(terms * F32 + roundings) * magnitude + terms * 2.0**-126
+    of_x, of_weight = (lost_of_subnormals(each, conventions) for each in (x.value, weight))
+    if of_x is not None and of_weight is not None:
+        error += of_x @ sizes + x.size @ of_weight.T
     if may_be_exact:
         error.masked_fill_(magnitude < _EXACT_BELOW, 0.0)
     return _Near(x.value @ weight.T, error + x.error @ sizes if x.error.ndim else error)

@@ -10,6 +10,7 @@ from kernproof._backends.declaration import DTYPES
 from kernproof._harness import Case, Choice, Draw, FloatType, Recipe, Size, Spec, Traffic, bounded, require
 from kernproof.conformance.specs import kv_caches as caches
 from kernproof.conformance.specs.attention_bound import true_and_error
+from kernproof.conformance.specs.product_values import tiny_and_huge
 from kernproof.reference.kv_cache.attention import spans
 from kernproof.reference.kv_cache.pages import Pages
 
@@ -42,7 +43,7 @@ class PagedAttention(Spec):
         "mask": Choice("causal", "none", option="causal", rare=True),
         "window": Choice(0, 1, 2, 7, 16, 33, 128, 4096, option="sliding_window"),
         "scale": Choice(*_SCALES, option="scale"),
-        "values": Choice("normal", "needles", "edges", "pairs", "peaked", "shifted", "flat", "nonfinite"),
+        "values": Choice("normal", "needles", "edges", "pairs", "peaked", "shifted", "flat", "subnormal", "nonfinite"),
         **caches.TABLE_FIELDS,
         **caches.CACHE_FIELDS,
     }
@@ -51,6 +52,11 @@ class PagedAttention(Spec):
         "B=2,L=300,Q=150,H=2,group=4,D=128,size=16,dtype=f16,phase=mixed,window=128,values=edges,stale=nan",
         "B=1,L=9000,H=1,group=8,D=64,size=16,dtype=bf16,window=4096,values=edges,kv_cache_dtype=fp8,scales=scalar",
         "B=2,L=20,H=32,D=128,size=16,dtype=f16,cache=huge",
+        *(
+            f"B=2,L=40,H=2,group=4,D=128,size=16,dtype={dtype},values=subnormal{phase}"
+            for dtype in ("bf16", "f16")
+            for phase in ("", ",phase=prefill,Q=16")
+        ),
     )
     typical = tuple(f"B=3,L=100,H=2,group=4,D=64,size=16,dtype={dtype}" for dtype in DTYPES)
     benchmarks: ClassVar = {
@@ -62,6 +68,8 @@ class PagedAttention(Spec):
     batched = ("query", "block_table", "seq_lens")
 
     def settle(self, recipe: Recipe) -> Recipe:
+        if recipe.values == "subnormal" and caches.storage(recipe).format:
+            recipe = recipe.but(values="needles")  # ordinary numbers reach a format's subnormal codes
         if recipe.phase == "decode":
             recipe = recipe.but(Q=1)
         if recipe.mask == "none":
@@ -137,9 +145,14 @@ def _starts(counts: torch.Tensor) -> torch.Tensor:
     return torch.cat([counts.new_zeros(1), counts.cumsum(0)])
 
 
+def _tiny_and_huge(recipe: Recipe) -> tuple[float, float]:
+    """Both the query and the cache must hold them."""
+    return tiny_and_huge(torch.float16 if caches.cache_dtype(recipe) == torch.float16 else recipe.torch_dtype())
+
+
 def _fill(recipe: Recipe, draw: Draw, pages: Pages, is_keys: bool) -> None:
     """Ordinary numbers in every slot. A cache of plain floats has them already."""
-    if not pages.storage.format and recipe.values not in ("shifted", "nonfinite"):
+    if not pages.storage.format and recipe.values not in ("shifted", "subnormal", "nonfinite"):
         return
     blocks, size = pages.data.shape[:2]
     step = max(2**20 // (size * recipe.H * recipe.D), 1)
@@ -147,6 +160,8 @@ def _fill(recipe: Recipe, draw: Draw, pages: Pages, is_keys: bool) -> None:
         x = draw.normal((len(slots), recipe.H, recipe.D))
         if recipe.values == "shifted" and is_keys:
             x[:, :, 0] = 4.0
+        if recipe.values == "subnormal":  # all keys, and every other element of a value
+            x[:, :, :: 1 if is_keys else 2] *= _tiny_and_huge(recipe)[0]
         if recipe.values == "nonfinite":
             x[:, :, draw.integer(0, recipe.D - 1)][draw.chance(0.4 / max(recipe.L, 2), x.shape[:2])] = math.nan
         pages.write(slots // size, slots % size, x)
@@ -174,7 +189,7 @@ def _queries(
         case "shifted":  # all of a row's scores are beyond the range of exp, or below any stand-in for -inf
             query[:, :, 0] = draw.among([40.0, -40.0, -40.0, -4000.0 / max(1, recipe.D // 8)], shape) / scale
             return query.clamp(-60000, 60000)
-        case "needles" | "edges" | "pairs" if recipe.L:
+        case "needles" | "edges" | "pairs" | "subnormal" if recipe.L:
             sequence = torch.repeat_interleave(counts)[:, None]
             end = lengths[sequence]
             own = end - (_starts(counts)[sequence + 1] - torch.arange(shape[0])[:, None])
@@ -193,6 +208,8 @@ def _queries(
                 )
                 return keys.read(slots // keys.size, slots % keys.size)[inverse, head].double()
 
+            if recipe.values == "subnormal":
+                return needle().sign() * math.copysign(_tiny_and_huge(recipe)[1], scale)
             aimed = needle() + needle() if recipe.values == "pairs" else needle()
             return aimed * math.copysign(2.0 ** round(math.log2(32 / abs(scale) / recipe.D)), scale)
     return query

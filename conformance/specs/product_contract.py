@@ -1,6 +1,7 @@
 """The bound on a matrix product, from its rounding points."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +32,14 @@ def bias_of(case: Case) -> Tensor:
 def compound(first_order: Tensor | float) -> Tensor:
     """Roundings that add up to `first_order` compound to no more than this."""
     return torch.as_tensor(first_order, dtype=torch.float64).expm1()
+
+
+def lost_of_subnormals(factors: Tensor, conventions: Mapping[str, Any]) -> Tensor | None:
+    """How far the conventions may move each factor below 2^-126. None if they move none."""
+    if conventions["subnormals"] == "keep" and conventions["products"] != "tf32":
+        return None
+    lost = factors.abs().where(factors.abs() < 2.0**-126, 0.0)
+    return lost if conventions["subnormals"] == "flush" else lost.clamp(max=2.0**-136)
 
 
 def float_product(

@@ -20,6 +20,12 @@ def extremes(draw: Draw, rows: int, width: int, low: float, high: float) -> Tens
     return torch.where(is_high, float(high), float(low))
 
 
+def tiny_and_huge(dtype: torch.dtype) -> tuple[float, float]:
+    """Numbers within +-3.5 are subnormal times the first, and finite times the second. Together they give 1/8."""
+    least_normal = torch.finfo(dtype).tiny
+    return least_normal / 4, 1 / (2 * least_normal)
+
+
 def cancel(draw: Draw, x: Tensor, weight: Tensor, pattern: str) -> None:
     """Make all terms but the last few cancel, in place. The sum is then so small that 8 bits show one lost term.
 

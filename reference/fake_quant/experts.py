@@ -84,6 +84,7 @@ def expert_weight(weights: torch.Tensor, scales: torch.Tensor | None, expert: in
         Convention("expert_sum", ("f32", "input"), "what a token's experts are summed in"),
         Convention("dequantized", ("f32", "input"), "the precision of a dequantized weight: float32, or that of x"),
         Convention("products", ("f32", "tf32"), "the precision in which float32 operands are multiplied"),
+        Convention("subnormals", ("keep", "flush"), "whether a factor below 2^-126 may count as zero"),
     ),
     # An expert with few tokens and one with many sum in different orders.
     properties=("deterministic", "thread_invariant", "shows_nonfinite"),

@@ -83,6 +83,7 @@ def _check_values(call: Call) -> None:
         Convention("dequantized", ("query", "f32"), "the dtype to which keys and values are converted"),
         Convention("scaled_query", ("f32", "query"), "the dtype of query * scale, if the query is scaled first"),
         Convention("products", ("f32", "tf32"), "the precision of float32 factors"),
+        Convention("subnormals", ("keep", "flush"), "whether a factor below 2^-126 may count as zero"),
     ),
 )
 def paged_attention(

@@ -104,7 +104,11 @@ def telling_picture(
 def passing_conventions(
     examiner: Examiner, recipes: Sequence[Recipe], recipe: Recipe, finding: Finding
 ) -> dict[str, Any]:
-    """Conventions under which every case passes, if there are such. Each one must mend the failure before it."""
+    """Conventions under which every case passes, if there are such, and of which none can be left out."""
+
+    def first_failure(cases: Sequence[Recipe], conventions: dict[str, Any]) -> tuple[Recipe, Finding] | None:
+        failures = ((each, failure) for each in cases if (failure := examiner.attempt(each, conventions)))
+        return next((each for each in failures if each[1].kind != "no room"), None)
 
     def search(chosen: dict[str, Any], recipe: Recipe, finding: Finding) -> dict[str, Any]:
         if finding.kind not in ("contract", "result") or len(chosen) == _MAX_CONVENTIONS:
@@ -114,15 +118,19 @@ def passing_conventions(
             left = examiner.attempt(recipe, trial)
             if left and left.what == finding.what:
                 continue
-            failures = ((each, failure) for each in recipes if (failure := examiner.attempt(each, trial)))
-            remaining = (recipe, left) if left else next((each for each in failures if each[1].kind != "no room"), None)
+            remaining = (recipe, left) if left else first_failure(recipes, trial)
             if remaining is None:
                 return trial
             if found := search(trial, *remaining):
                 return found
         return {}
 
-    return search({}, recipe, finding)
+    needed = search({}, recipe, finding)
+    for spare in list(needed)[:-1]:  # it may only have changed the failure that a later one mends
+        others = {name: setting for name, setting in needed.items() if name != spare}
+        if first_failure([recipe, *recipes], others) is None:
+            needed = others
+    return needed
 
 
 def _alternatives(op: str, finding: Finding, chosen: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
