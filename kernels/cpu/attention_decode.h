@@ -44,10 +44,6 @@ template <class T>
 using Arithmetic = gemm::Floats;
 #endif
 
-KERNPROOF_INLINE void fetch_for_later(const char* from, int64_t bytes) {
-  for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
-}
-
 // scores[token * kRows + row], for whole vectors of them.
 template <int kRows, class T>
 KERNPROOF_INLINE void score(const float* queries, const Tile<T>& keys, int count, int64_t width, F32* scores) {
@@ -59,7 +55,7 @@ KERNPROOF_INLINE void score(const float* queries, const Tile<T>& keys, int count
       F32 factors[kRows];
       unrolled<kRows>([&](auto row) KERNPROOF_INLINE_LAMBDA { factors[row] = load(queries + row * width + i); });
       unrolled<kKeys>([&](auto key) KERNPROOF_INLINE_LAMBDA {
-        fetch_for_later(keys.ahead[first + key] + i * kPerCell * keys.ahead_bits / 8, 1);
+        prefetch_bytes(keys.ahead[first + key] + i * kPerCell * keys.ahead_bits / 8, 1);
         const F32 k = load_cells(keys.rows[first + key] + i * kPerCell);
         unrolled<kRows>([&](auto row) KERNPROOF_INLINE_LAMBDA {
           sums[key * kRows + row] = Arithmetic<T>::accumulate(sums[key * kRows + row], factors[row], k);
@@ -90,7 +86,7 @@ KERNPROOF_INLINE void accumulate(const float* weights, const Tile<T>& values, in
     const int token = kPerCell == 1 ? cell : cell + (cell & -kKeys);
     F32 v[kVectors];
     for (int i = 0; i < kPerCell; ++i) {
-      fetch_for_later(values.ahead[token + i * kKeys] + offset, kVectors * kLanes * sizeof(T));
+      prefetch_bytes(values.ahead[token + i * kKeys] + offset, kVectors * kLanes * sizeof(T));
     }
     unrolled<kVectors / kPerCell>([&](auto i) KERNPROOF_INLINE_LAMBDA {
       const int64_t column = start + i * kPerCell * kLanes;

@@ -17,32 +17,30 @@ KERNPROOF_INLINE U32 e2m1_magnitude(F32 magnitude, float boost) {
 // kLanes bytes of codes, from the elements that start at `start`.
 template <class Format, int Block, class T>
 KERNPROOF_INLINE I32 encode_bytes(const T* from, int start, const float* inverses, float boost) {
-  F32 inverse = splat(inverses[start / Block]);
   if constexpr (std::is_same_v<Format, E2M1>) {
-    if constexpr (2 * kLanes > Block) {
-      inverse = 2 * kLaneNumbers < Block ? inverse : splat(inverses[start / Block + 1]);
-    }
+    const F32 inverse = for_pairs<Block>(inverses, start);
     const auto [low, high] = load_pairs(from + start);
     const U32 both = e2m1_magnitude(abs(low) * inverse, boost) | e2m1_magnitude(abs(high) * inverse, boost) << 4;
     return I32(both & 0x77) | (I32(low) >> 28 & 8) | (I32(high) >> 24 & ~0x7F);
   } else {
-    return Format::encode_in_range(min(max(load(from + start) * inverse, splat(-Format::kMax)), splat(Format::kMax)));
+    const F32 scaled = load(from + start) * inverses[start / Block];
+    return Format::encode_in_range(min(max(scaled, splat(-Format::kMax)), splat(Format::kMax)));
   }
 }
 
 template <class Format, int Block, class T>
-void encode_row(const T* run, int8_t* codes, int64_t width, const float* inverses, float boost, int64_t ahead) {
+void encode_row(const T* run, int8_t* codes, int64_t width, const float* inverses, float boost, Flow flow) {
   constexpr int kPerByte = std::is_same_v<Format, E2M1> ? 2 : 1, kQuarter = kLanes * kPerByte, kStep = 4 * kQuarter;
   T copy[kStep];
   for (int64_t i = 0; i < width; i += kStep) {
-    prefetch_ahead(run + i, ahead, sizeof copy);
+    flow.fetch(run + i, sizeof copy);
     const T* from = padded_if_short(run + i, width - i, copy);
     auto quarter = [&](int which) KERNPROOF_INLINE_LAMBDA {
       return encode_bytes<Format, Block>(from, which * kQuarter, inverses + size_t(i) / Block, boost);
     };
     const I8 bytes = pack_bytes(quarter(0), quarter(1), quarter(2), quarter(3));
     if (i + kStep <= width) [[likely]] {
-      write_unaligned(codes + size_t(i) / kPerByte, bytes);
+      flow.put(codes + size_t(i) / kPerByte, bytes);
     } else {
       const I8 last = bytes;
       std::memcpy(codes + i / kPerByte, &last, (width - i) / kPerByte);

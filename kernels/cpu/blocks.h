@@ -96,6 +96,14 @@ KERNPROOF_INLINE const T* padded_if_short(const T* run, int64_t left, T (&copy)[
   return static_cast<const T*>(std::memcpy(copy, run, left * sizeof(T)));
 }
 
+// Of a number for each block, those for the pairs of elements from `start` on, which is a multiple of 2 * kLanes.
+template <int Block>
+KERNPROOF_INLINE F32 for_pairs(const float* of_blocks, uint64_t start) {
+  const F32 first = splat(of_blocks[start / Block]);
+  if constexpr (2 * kLanes <= Block) return first;
+  return 2 * kLaneNumbers < Block ? first : splat(of_blocks[start / Block + 1]);
+}
+
 // One row's scales. Past its last block come zeros, up to a whole vector.
 struct RowScales {
   std::vector<int8_t> codes;

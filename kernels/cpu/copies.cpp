@@ -86,7 +86,6 @@ void stream_run(CopyRun run, const char* from, int64_t from_size, char* to, int6
     }
   }
   run(from + done * from_size, 1, to + done * to_size, 1, count - done);
-  end_streaming();
 }
 
 // A transposed source goes through a tile, so that both sides are visited along their cache lines.

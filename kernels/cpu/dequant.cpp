@@ -1,26 +1,10 @@
-// dequant. Each row is first brought into one form: a byte per code, and a float32 scale and zero point per group.
+// dequant. A row's scales and zero points are first brought into one form: a float32 for each group.
 #include "blocks.h"
 #include "export.h"
 #include "parallel.h"
 
 namespace kernproof {
 namespace {
-
-// Nibbles as int8: int4 codes as they are, and e2m1 as twice their values, which are whole. Writes whole vectors.
-void unpack(const int8_t* packed, int64_t bytes, bool is_e2m1, int8_t* to) {
-  constexpr int kStep = sizeof(I16) / 2;
-  int8_t copy[kStep];
-  for (int64_t i = 0; i < bytes; i += kStep) {
-    const auto narrow = read_unaligned<Vector<uint8_t, kStep>>(padded_if_short(packed + i, bytes - i, copy));
-    const U16 wide = widen_bytes(narrow);
-    I8 codes = I8((wide | wide << 4) & 0x0F0F);
-    if (is_e2m1) {
-      const I8 field = codes & 7, magnitude = max(field, max(field + field - 4, I8((field == 7) & 12)));
-      codes = codes > 7 ? -magnitude : magnitude;
-    }
-    write_unaligned(to + 2 * i, codes);
-  }
-}
 
 // Any NaN becomes one whose low 16 bits are zero, for store_pairs.
 KERNPROOF_INLINE float plain_nan(float value) { return value == value ? value : __builtin_nanf(""); }
@@ -33,15 +17,20 @@ struct Groups {
   std::vector<float> steps = std::vector<float>(count + kLanes), shifts = std::vector<float>(count, is_packed ? 8 : 0);
   std::vector<int8_t> codes = std::vector<int8_t>(count + kLanes);
 
-  // Whether a code times its step and `factor` could be subnormal.
-  bool is_tiny(float factor) const {
+  // Whether the processor has `round_flushing`, and no code times its step and `factor` can be subnormal.
+  bool may_flush([[maybe_unused]] float factor) const {
+#if defined(KERNPROOF_BFLOAT16_DOT)
+    if (!has_bfloat16_dot()) return false;
     I32 tiny = {};
     for (int64_t i = 0; i < count; i += kLanes) {
       const F32 step = load(steps.data() + i);
       tiny |= (kLaneNumbers < int32_t(std::min<int64_t>(count - i, kLanes))) & (step != 0.0f) &
               (abs(step * factor) < 0x1p-100f);
     }
-    return lane_bits(tiny);
+    return !lane_bits(tiny);
+#else
+    return false;
+#endif
   }
 
   void read(int64_t row) {
@@ -67,48 +56,115 @@ struct Groups {
     for (int64_t i = 0; i < count; i += kLanes) {
       const I32 code = load(to + i);
       const F32 value = scales.dtype == DType::kE8M0 ? decode_e8m0(code & 0xFF) : E4M3::decode(code);
-      store(steps.data() + i, value == value ? value * (is_packed ? 0.5f : 1.0f) : splat(__builtin_nanf("")));
+      store(steps.data() + i, value == value ? value : splat(__builtin_nanf("")));
     }
   }
 };
 
-// `Block` is the size of a group of e2m1 codes, which are too short to leave it open, and otherwise 0.
-template <class Format, class T, int Block = 0>
-void scale_row(const int8_t* codes, T* to, const Groups& groups, int64_t group_size, float global_scale) {
-  const int64_t size = Block ? Block : group_size;
-  const float *steps = groups.steps.data(), *shifts = groups.shifts.data();
-  auto value_of = [=](I32 code, float step, [[maybe_unused]] float shift) KERNPROOF_INLINE_LAMBDA {
-    if constexpr (Block == Nvfp4Scaler::kBlock) return to_floats(code) * step * global_scale;
-    if constexpr (Block == MxScaler::kBlock) return to_floats(code) * step;
-    if constexpr (std::is_same_v<Format, Int8>) return (to_floats(code) - shift) * step;
-    return F32(I32(Format::decode(code)) & ~0xFFFF) * step;
-  };
-  const int64_t count = groups.count;
-  int64_t group = 0;
+// Where the results of a row go.
+template <class T>
+struct Target {
+  T* values;
+  Flow flow;
+  bool may_flush;
+
+  KERNPROOF_INLINE void put(int64_t i, F32 first, F32 second) const {
 #if defined(KERNPROOF_BFLOAT16_DOT)
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    constexpr int kAtOnce = Block == kLanes ? 2 : 1;
-    const bool may_flush = has_bfloat16_dot() && kAtOnce * size % (2 * kLanes) == 0 && !groups.is_tiny(global_scale);
-    for (; may_flush && group + kAtOnce <= count; group += kAtOnce) {
-      const float step = steps[group], other_step = steps[group + kAtOnce - 1], shift = shifts[group];
-      for (const T* const end = to + kAtOnce * size; to < end; to += 2 * kLanes, codes += 2 * kLanes) {
-        store_flushing(to, value_of(load(codes), step, shift), value_of(load(codes + kLanes), other_step, shift));
-      }
-    }
-  }
+    if (std::is_same_v<T, BFloat16> && may_flush) return flow.put(values + i, round_flushing(first, second));
 #endif
-  for (; group < count; ++group, codes += size, to += size) {
-    auto value = [&, step = steps[group], shift = shifts[group]](I32 code)
-                     KERNPROOF_INLINE_LAMBDA { return value_of(code, step, shift); };
-    int64_t i = 0;
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      for (; i + 2 * kLanes <= size; i += 2 * kLanes) {
-        const I32 pairs = I32(widen_bytes(read_unaligned<Vector<uint8_t, 2 * kLanes>>(codes + i)));
-        store_pairs(to + i, {value(I32(U32(pairs) << 24) >> 24), value(I32(U32(pairs) << 8) >> 24)});
+    store_two(values + i, first, second, flow);
+  }
+
+  KERNPROOF_INLINE void put(int64_t i, Pairs pairs) const {
+    if (!may_flush) return store_pairs(values + i, pairs, flow);
+    put(i, in_turns<0>(pairs.first, pairs.second), in_turns<1>(pairs.first, pairs.second));
+  }
+};
+
+template <class Format, class T>
+void scale_bytes(const int8_t* codes, const Target<T> to, const Groups& groups, int64_t size, float) {
+  const float *steps = groups.steps.data(), *shifts = groups.shifts.data();
+  for (int64_t i = 0, end = size, left = groups.count; left > 0; --left, i = end, end += size) {
+    auto value = [step = *steps++, shift = *shifts++](I32 code) KERNPROOF_INLINE_LAMBDA {
+      if constexpr (std::is_same_v<Format, Int8>) return (to_floats(code) - shift) * step;
+      return Format::decode(code) * step;
+    };
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      to.flow.fetch(codes + i, 1);
+      if constexpr (std::is_same_v<Format, E4M3> || std::is_same_v<Format, E5M2>) {
+        constexpr float kUnit = std::is_same_v<Format, E4M3> ? kE4M3OverHalf : 1.0f;
+        F32 first, second;
+        widen_halves(load_fp8_as_half(codes + i, std::is_same_v<Format, E5M2>), first, second);
+        to.put(i, first * kUnit * steps[-1], second * kUnit * steps[-1]);
+      } else {
+        to.put(i, value(load(codes + i)), value(load(codes + i + kLanes)));
       }
     }
-    for (; i + kLanes <= size; i += kLanes) store(to + i, value(load(codes + i)));
-    if (i < size) store(to + i, value(load(codes + i, size - i)), size - i);
+    for (; i + kLanes <= end; i += kLanes) store(to.values + i, value(load(codes + i)));
+    if (i < end) store(to.values + i, value(load(codes + i, end - i)), end - i);
+  }
+}
+
+// The values of the low four bits of each lane.
+template <class ValueOf>
+KERNPROOF_INLINE F32 of_nibbles(I32 codes, ValueOf value_of) {
+#if defined(KERNPROOF_LOOK_UP)
+  if constexpr (kLanes == 16) return look_up(value_of(kLaneNumbers), codes);
+#endif
+  return value_of(codes & 15);
+}
+
+KERNPROOF_INLINE F32 decode_e2m1(I32 codes) {
+#if defined(KERNPROOF_LOOK_UP)
+  const F32 found = look_up(E2M1::decode_finite(kLaneNumbers), codes);
+  return kLanes == 16 ? found : F32(U32(found) | U32(codes) >> 3 << 31);
+#else
+  return E2M1::decode_finite(codes);
+#endif
+}
+
+template <class T>
+void scale_int4(const int8_t* codes, const Target<T> to, const Groups& groups, int64_t size, float) {
+  const float *steps = groups.steps.data(), *shifts = groups.shifts.data();
+  for (int64_t i = 0, end = size, left = groups.count; left > 0; --left, end += size) {
+    auto value_of = [step = *steps++, shift = *shifts++](I32 code)
+                        KERNPROOF_INLINE_LAMBDA { return (to_floats(code) - shift) * step; };
+    auto put_one = [&] { to.values[i] = from_float<T>(value_of(splat(codes[i / 2] >> i % 2 * 4 & 15))[0]), ++i; };
+    if (i % 2) [[unlikely]]
+      put_one();
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      to.flow.fetch(codes + (i >> 1), 1);
+      const I32 both = load(codes + (i >> 1));
+      to.put(i, Pairs{of_nibbles(both, value_of), of_nibbles(both >> 4, value_of)});
+    }
+    if (const int64_t bytes = (end - i) / 2) {
+      T last[2 * kLanes];
+      const I32 both = load(codes + i / 2, bytes);
+      store_pairs(last, {of_nibbles(both, value_of), of_nibbles(both >> 4, value_of)});
+      std::copy_n(last, 2 * bytes, to.values + i), i += 2 * bytes;
+    }
+    if (i < end) [[unlikely]]
+      put_one();
+  }
+}
+
+template <int Block, class T>
+void scale_e2m1(const int8_t* codes, const Target<T> to, const Groups& groups, int64_t, float global_scale) {
+  const float* const steps = groups.steps.data();
+  auto values = [=](I32 both, int64_t i) KERNPROOF_INLINE_LAMBDA {
+    const F32 step = for_pairs<Block>(steps, i);
+    const Pairs scaled = {decode_e2m1(both) * step, decode_e2m1(both >> 4) * step};
+    return Block == MxScaler::kBlock ? scaled : Pairs{scaled.first * global_scale, scaled.second * global_scale};
+  };
+  const int64_t width = groups.count * Block;
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= width; i += 2 * kLanes) {
+    to.flow.fetch(codes + (i >> 1), 1);
+    to.put(i, values(load(codes + (i >> 1)), i));
+  }
+  if (i < width) {
+    const auto [first, second] = values(load(codes + i / 2, kLanes / 2), i);
+    store(to.values + i, in_turns<0>(first, second));
   }
 }
 
@@ -119,24 +175,26 @@ void dequant(Tensor codes, Tensor scales, std::optional<Tensor> zero_points, std
   const bool is_packed = codes.dtype == DType::kUInt8, in_blocks = scales.dtype != DType::kFloat32;
   const int64_t block = scales.dtype == DType::kE8M0 ? MxScaler::kBlock : Nvfp4Scaler::kBlock;
   const int64_t count = in_blocks ? width / block : scales.rank == 2 ? scales.size(1) : 1;
-  const float factor = global_scale ? *global_scale->at<float>() : 1.0f;
+  const float factor = global_scale ? plain_nan(*global_scale->at<float>()) : 1.0f;
+  const Flow flow = {codes.stride(0) * std::max<int64_t>(1, 4096 / bytes), is_worth_streaming(codes, values)};
   with_float_type(values.dtype, [&]<class T> {
-    auto scale = scale_row<Int8, T>;
+    auto scale = scale_bytes<Int8, T>;
     if (is_packed && in_blocks) {
-      scale = global_scale ? scale_row<Int8, T, Nvfp4Scaler::kBlock> : scale_row<Int8, T, MxScaler::kBlock>;
-    } else if (!is_packed && codes.dtype != DType::kInt8) {
-      with_fp8_format(codes.dtype, [&]<class Format> { scale = scale_row<Format, T>; });
+      scale = global_scale ? scale_e2m1<Nvfp4Scaler::kBlock, T> : scale_e2m1<MxScaler::kBlock, T>;
+    } else if (is_packed) {
+      scale = scale_int4<T>;
+    } else if (codes.dtype != DType::kInt8) {
+      with_fp8_format(codes.dtype, [&]<class Format> { scale = scale_bytes<Format, T>; });
     }
     parallel_for(height, width, [&](int64_t begin, int64_t end) {
       Staging<int8_t> input(bytes, codes.stride(1));
       Staging<T> output(width, values.stride(1));
       Groups groups{scales, zero_points, count, group_rows, layout == "tiled", is_packed};
-      std::vector<int8_t> unpacked(is_packed ? width + sizeof(I8) : 0);
       for (int64_t row = begin; row < end; ++row) {
-        const int8_t* run = input.read(codes.at<int8_t>(row), bytes);
-        if (is_packed) unpack(run, bytes, in_blocks, unpacked.data());
         groups.read(row);
-        scale(is_packed ? unpacked.data() : run, output.writable(values.at<T>(row)), groups, width / count, factor);
+        const Target<T> to = {output.writable(values.at<T>(row)), flow,
+                              std::is_same_v<T, BFloat16> && groups.may_flush(factor)};
+        scale(input.read(codes.at<int8_t>(row), bytes), to, groups, width / count, factor);
         output.commit(values.at<T>(row), width);
       }
     });

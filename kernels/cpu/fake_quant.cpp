@@ -30,20 +30,18 @@ struct Values {
 
 // to[i] = transform(run[i]) for 2 * kLanes elements, in whatever order is cheapest.
 template <class T, class Transform>
-KERNPROOF_INLINE void map_two_vectors(const T* run, T* to, Transform transform) {
+KERNPROOF_INLINE void map_two_vectors(const T* run, T* to, Flow flow, Transform transform) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     const auto [first, second] = load_pairs(run);
-    store_pairs(to, {transform(first), transform(second)});
+    store_pairs(to, {transform(first), transform(second)}, flow);
   } else {
-    store(to, transform(load(run)));
-    store(to + kLanes, transform(load(run + kLanes)));
+    store_two(to, transform(load(run)), transform(load(run + kLanes)), flow);
   }
 }
 
 // With `fits` the scale came from the run's amax: nothing saturates, and the scale itself shows NaN and inf.
 template <bool IsInteger, class T>
-KERNPROOF_INLINE void round_run(const T* run, T* to, int64_t count, Values values, float scale, bool fits,
-                                int64_t ahead) {
+KERNPROOF_INLINE void round_run(const T* run, T* to, int64_t count, Values values, float scale, bool fits, Flow flow) {
   const float inverse = 1.0f / scale;
   auto transform = [=](F32 x) KERNPROOF_INLINE_LAMBDA {
     return multiply_add(x, F32{},
@@ -52,13 +50,13 @@ KERNPROOF_INLINE void round_run(const T* run, T* to, int64_t count, Values value
   int64_t i = 0;
   for (; fits && i + 4 * kLanes <= count; i += 4 * kLanes) {
     auto in_range = [=](F32 x) KERNPROOF_INLINE_LAMBDA { return values.nearest<IsInteger>(x * inverse) * scale; };
-    prefetch_ahead(run + i, ahead, 4 * kLanes * sizeof(T));
-    map_two_vectors(run + i, to + i, in_range);
-    map_two_vectors(run + i + 2 * kLanes, to + i + 2 * kLanes, in_range);
+    flow.fetch(run + i, 4 * kLanes * sizeof(T));
+    map_two_vectors(run + i, to + i, flow, in_range);
+    map_two_vectors(run + i + 2 * kLanes, to + i + 2 * kLanes, flow, in_range);
   }
   for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-    prefetch_ahead(run + i, ahead, 2 * kLanes * sizeof(T));
-    map_two_vectors(run + i, to + i, transform);
+    flow.fetch(run + i, 2 * kLanes * sizeof(T));
+    map_two_vectors(run + i, to + i, flow, transform);
   }
   for (; i < count; i += kLanes) {
     const int64_t left = min<int64_t>(count - i, kLanes);
@@ -84,11 +82,11 @@ void by_groups(const Tensor& x, const Tensor& y, const Values values, Scaling sc
     return {std::isfinite(grid.scale) ? grid.scale : __builtin_nanf(""), grid.zero_point};
   };
   with_float_type(x.dtype, [&]<class T> {
-    auto apply = [=](Affine grid, const T* run, T* to, int64_t count, int64_t ahead) KERNPROOF_INLINE_LAMBDA {
+    auto apply = [=](Affine grid, const T* run, T* to, int64_t count, Flow flow) KERNPROOF_INLINE_LAMBDA {
       Values shifted = values;
       shifted.least -= grid.zero_point;
       shifted.most -= grid.zero_point;
-      round_run<IsInteger>(run, to, count, shifted, grid.scale, !grouping.is_static && !grouping.both_sides, ahead);
+      round_run<IsInteger>(run, to, count, shifted, grid.scale, !grouping.is_static && !grouping.both_sides, flow);
     };
     for_each_group<T, T>(x, y, grouping, choose, apply);
   });
@@ -96,21 +94,26 @@ void by_groups(const Tensor& x, const Tensor& y, const Values values, Scaling sc
 
 template <class Scaler, class T>
 void round_blocks(const T* run, T* to, int64_t width, const Values values, const Scaler scaler, const RowScales& scales,
-                  int64_t ahead) {
+                  Flow flow) {
   constexpr int kBlock = Scaler::kBlock;
   const float *inverses = scales.inverses.data(), *steps = scales.values.data();
-  for (int64_t block = 0; block < width / kBlock; ++block, run += kBlock, to += kBlock) {
-    const float inverse = inverses[block], step = steps[block];
-    auto transform = [=](F32 x) KERNPROOF_INLINE_LAMBDA {
+  auto under = [=](F32 inverse, F32 step) KERNPROOF_INLINE_LAMBDA {
+    return [=](F32 x) KERNPROOF_INLINE_LAMBDA {
       return values.nearest<false>(values.saturate(x * inverse * scaler.boost)) * step * scaler.global_scale;
     };
-    prefetch_ahead(run, ahead, kBlock * sizeof(T));
+  };
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= width; i += 2 * kLanes) {
+    flow.fetch(run + i, 2 * kLanes * sizeof(T));
+    const auto transform = under(for_pairs<kBlock>(inverses, i), for_pairs<kBlock>(steps, i));
     if constexpr (2 * kLanes > kBlock) {
-      store(to, transform(load(run)));
+      const auto [first, second] = load_pairs(run + i);
+      store_pairs(to + i, {transform(first), transform(second)}, flow);
     } else {
-      for (int i = 0; i < kBlock; i += 2 * kLanes) map_two_vectors(run + i, to + i, transform);
+      map_two_vectors(run + i, to + i, flow, transform);
     }
   }
+  if (i < width) store(to + i, under(splat(inverses[i / kBlock]), splat(steps[i / kBlock]))(load(run + i)));
 }
 
 template <class Scaler>
@@ -119,11 +122,12 @@ void by_blocks(const Tensor& x, const Tensor& y, Values values, Scaler scaler) {
   with_float_type(x.dtype, [&]<class T> {
     parallel_for(x.size(0), width, [&](int64_t begin, int64_t end) {
       Staging<T> input(width, x.stride(1)), output(width, y.stride(1));
+      const Flow flow = {x.stride(0) * x.itemsize, is_worth_streaming(x, y)};
       RowScales scales(width / Scaler::kBlock);
       for (int64_t row = begin; row < end; ++row) {
         const T* run = input.read(x.at<T>(row), width);
         scales.measure(run, width, scaler);
-        round_blocks(run, output.writable(y.at<T>(row)), width, values, scaler, scales, x.stride(0) * sizeof(T));
+        round_blocks(run, output.writable(y.at<T>(row)), width, values, scaler, scales, flow);
         output.commit(y.at<T>(row), width);
       }
     });

@@ -103,6 +103,21 @@ using E4M3Fnuz = MiniFloat<4, 3, 8, 240, -0x80>;
 using E5M2 = MiniFloat<5, 2, 15, 57344, 0x7F>;
 using E2M1 = MiniFloat<2, 1, 1, 6, 0>;
 
+// Widening a float16 is one instruction, so fp8 is quickest read by way of it. e5m2 is a float16's high byte, and e4m3
+// moved into one reads this many times too small.
+constexpr float kE4M3OverHalf = 256;
+
+// Of sign-extended codes.
+template <class Codes>
+KERNPROOF_INLINE Codes fp8_as_half(Codes codes, bool is_e5m2) {
+  // The sign lands in bit 14 too. This clears it, or sets it where an all-ones magnitude, the NaN, carries into it.
+  return is_e5m2 ? codes << 8 : codes << 7 ^ (((codes << 7) + 0x80) & 0x4000);
+}
+
+KERNPROOF_INLINE U16 load_fp8_as_half(const int8_t* codes, bool is_e5m2) {
+  return fp8_as_half(U16(widen_signed_bytes(read_unaligned<Vector<int8_t, 2 * kLanes>>(codes))), is_e5m2);
+}
+
 // Codes from 0 to 255.
 KERNPROOF_INLINE F32 decode_e8m0(I32 code) { return F32(max(code << 23, splat(1 << 22)) | (code == 0xFF)); }
 

@@ -90,7 +90,7 @@ struct Grouping {
 };
 
 // For each group: grid = choose(its range, row of groups, column of groups, whether this call is the group's first),
-// and then apply(grid, elements, results, count, bytes to the elements that come next) for each of its rows.
+// and then apply(grid, elements, results, count, flow) for each of its rows.
 template <class T, class Out, class Choose, class Apply>
 void for_each_group(const Tensor& x, const Tensor& out, Grouping grouping, Choose choose, Apply apply) {
   const int64_t height = x.size(0), width = x.size(1), size = grouping.group_size.value_or(width);
@@ -101,7 +101,11 @@ void for_each_group(const Tensor& x, const Tensor& out, Grouping grouping, Choos
 
   // Rows that need no measuring can be shared out one by one.
   const int64_t group_rows = grouping.per_tensor ? height : grouping.group_rows, rows = measures ? group_rows : 1;
-  const int64_t ahead = sizeof(T) * (rows > 1 ? size : size * max<int64_t>(1, 2048 / max<int64_t>(size, 1)));
+  const Flow flow = {x.itemsize * (rows > 1 ? size : size * max<int64_t>(1, 2048 / max<int64_t>(size, 1))),
+                     is_worth_streaming(x, out)};
+  // Small groups are measured several at a time, so that their chains of divisions overlap.
+  constexpr int64_t kMostAtOnce = 16;
+  const int64_t at_once = std::clamp<int64_t>(2048 / max<int64_t>(min(rows, height) * size, 1), 1, kMostAtOnce);
   parallel_for(ceil_div(height, rows) * across, min(rows, height) * size, [&](int64_t begin, int64_t end) {
     Staging<T> input(size, x.stride(1));
     Staging<Out> output(size, out.stride(1));
@@ -113,18 +117,24 @@ void for_each_group(const Tensor& x, const Tensor& out, Grouping grouping, Choos
       const int64_t top = band * rows, bottom = min(top + rows, height);
       const int64_t down = group_rows == 1 ? top : top / group_rows, last = min(end - band * across, across);
       const bool is_first = top == down * group_rows;
-      for (int64_t group = max<int64_t>(begin - band * across, 0); group < last; ++group) {
-        auto read = [&](int64_t row)
-                        KERNPROOF_INLINE_LAMBDA { return input.read(elements + row * x_row + group * x_group, count); };
-        Range range = known;
-        for (int64_t row = top; measures && row < bottom; ++row) {
-          range.include(measure(read(row), count, grouping.both_sides));
+      auto read = [&](int64_t row, int64_t group)
+                      KERNPROOF_INLINE_LAMBDA { return input.read(elements + row * x_row + group * x_group, count); };
+      for (int64_t first = max<int64_t>(begin - band * across, 0); first < last; first += at_once) {
+        const int64_t stop = min(first + at_once, last);
+        Affine grids[kMostAtOnce];
+        for (int64_t group = first; group < stop; ++group) {
+          Range range = known;
+          for (int64_t row = top; measures && row < bottom; ++row) {
+            range.include(measure(read(row, group), count, grouping.both_sides));
+          }
+          grids[group - first] = choose(range, down, group, is_first);
         }
-        const auto grid = choose(range, down, group, is_first);
-        for (int64_t row = top; row < bottom; ++row) {
-          Out* to = results + row * out_row + group * out_group;
-          apply(grid, read(row), output.writable(to), count, ahead);
-          output.commit(to, count);
+        for (int64_t group = first; group < stop; ++group) {
+          for (int64_t row = top; row < bottom; ++row) {
+            Out* to = results + row * out_row + group * out_group;
+            apply(grids[group - first], read(row, group), output.writable(to), count, flow);
+            output.commit(to, count);
+          }
         }
       }
     }

@@ -12,7 +12,7 @@ void gather_blocks(Pages pages, bool has_same_dtype, const Tensor& block_table, 
                    const Tensor& out, int64_t begin, int64_t end) {
   pages.merge_heads(out);
   const int64_t columns = block_table.size(1), head_bytes = pages.width * sizeof(T);
-  const Copier copy(2 * out.size(0) * out.size(1) * pages.heads * head_bytes >= kStreamFrom);
+  const Flow flow = {.streams = out.stride(3) == 1 && 4 * out.nbytes() >= kStreamFrom};  // keys and values
   Staging<T> staging(pages.width, out.stride(3));
   std::vector<char> scratch = pages.scratch(), runs(pages.is_dense() ? 0 : kTokensAtOnce * pages.bytes);
   for (int64_t entry = begin; entry < end; ++entry) {
@@ -25,10 +25,10 @@ void gather_blocks(Pages pages, bool has_same_dtype, const Tensor& block_table, 
     auto write = [&](int64_t place, int64_t head, const char* from, const char* next) KERNPROOF_INLINE_LAMBDA {
       T *const place_in_out = out.at<T>(sequence, first + place, head), *const to = staging.writable(place_in_out);
       if (has_same_dtype) {
-        copy(to, from, head_bytes, next);
+        copy_run(to, from, head_bytes, next, flow);
       } else {
         prefetch_bytes(next, pages.bytes);
-        decode_head(pages, {block, place, head}, from, to, scratch.data(), copy.streams() && is_line_aligned(to));
+        decode_head(pages, {block, place, head}, from, to, scratch.data(), flow);
       }
       staging.commit(place_in_out, pages.width);
     };

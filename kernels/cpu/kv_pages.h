@@ -143,14 +143,14 @@ struct Pages {
   }
 };
 
-// One head, dequantized from its bytes in one run. `scratch` is that of `pages`. With `streams`, `to` is aligned.
+// One head, dequantized from its bytes in one run. `scratch` is that of `pages`.
 template <class To>
-void decode_head(const Pages& pages, Slot slot, const char* from, To* to, char* scratch, bool streams = false) {
+void decode_head(const Pages& pages, Slot slot, const char* from, To* to, char* scratch, Flow flow = {}) {
   const int64_t width = pages.width;
   switch (pages.stored) {
-    case Stored::kFloat32: return cast_run(reinterpret_cast<const float*>(from), to, width);
-    case Stored::kHalf: return cast_run(reinterpret_cast<const Half*>(from), to, width);
-    case Stored::kBFloat16: return cast_run(reinterpret_cast<const BFloat16*>(from), to, width);
+    case Stored::kFloat32: return cast_run(reinterpret_cast<const float*>(from), to, width, flow);
+    case Stored::kHalf: return cast_run(reinterpret_cast<const Half*>(from), to, width, flow);
+    case Stored::kBFloat16: return cast_run(reinterpret_cast<const BFloat16*>(from), to, width, flow);
     default: break;
   }
   const int8_t* codes = reinterpret_cast<const int8_t*>(from);
@@ -180,7 +180,7 @@ void decode_head(const Pages& pages, Slot slot, const char* from, To* to, char* 
       pages.own_scales.base ? read_unaligned<float>(pages.own_scales.at(slot)) : pages.static_scale(slot.head);
   if (pages.stored == Stored::kInt8 || pages.stored == Stored::kInt4) {
     return convert_run(
-        codes, to, width, [&](I32 code) KERNPROOF_INLINE_LAMBDA { return to_floats(code) * scale; }, streams);
+        codes, to, width, [&](I32 code) KERNPROOF_INLINE_LAMBDA { return to_floats(code) * scale; }, flow);
   }
   const bool is_e5m2 = pages.stored == Stored::kE5M2;
   auto scaled = [=, unit = is_e5m2 ? 1.0f : kE4M3OverHalf](F32 x) KERNPROOF_INLINE_LAMBDA { return x * unit * scale; };
@@ -188,7 +188,7 @@ void decode_head(const Pages& pages, Slot slot, const char* from, To* to, char* 
   for (; i + 2 * kLanes <= width; i += 2 * kLanes) {
     F32 first, second;
     widen_halves(load_fp8_as_half(codes + i, is_e5m2), first, second);
-    store_two(to + i, scaled(first), scaled(second), streams);
+    store_two(to + i, scaled(first), scaled(second), flow);
   }
   Half* halves = reinterpret_cast<Half*>(scratch);
   fp8_to_half(codes + i, halves, width - i, is_e5m2);

@@ -34,15 +34,16 @@ class Writer {
       : source_(source),
         pages_(pages),
         is_copy_(has_same_dtype && source.stride(2) == 1),
-        copy_(2 * source.size(0) * pages.heads * pages.bytes >= kStreamFrom) {}
+        flow_{.streams = pages.is_dense() && pages.stored != Stored::kInt4 &&
+                         2 * (source.nbytes() + double(source.size(0)) * pages.heads * pages.bytes) >= kStreamFrom} {}
 
   // `count` tokens from `token` on go to one block, from `first` on. The tokens that come next lie `ahead` bytes on.
   void write(int64_t token, int64_t count, Slot first, int64_t ahead) {
-    ahead_ = ahead;
+    flow_.ahead = ahead;
     auto add = [&](int64_t i, int64_t head, char* to) KERNPROOF_INLINE_LAMBDA {
       const T* const from = source_.at<T>(token + i, head);
-      if (is_copy_) return copy_(to, from, pages_.bytes, reinterpret_cast<const char*>(from) + ahead);
-      prefetch_for_writing(to, pages_.bytes);
+      if (is_copy_) return copy_run(to, from, pages_.bytes, reinterpret_cast<const char*>(from) + ahead, flow_);
+      if (!flow_.streams) prefetch_for_writing(to, pages_.bytes);
       batch_[held_++] = {from, to, {first.block, first.place + i, head}};
       if (held_ == kLanes || source_.stride(2) != 1) flush();
     };
@@ -55,10 +56,9 @@ class Writer {
           char* const from = reinterpret_cast<char*>(source_.at<T>(token, first.head));
           const int64_t stride = source_.stride(0) * sizeof(T);
           for (int64_t i = 0; i < count; ++i)
-            prefetch_ahead(from + i * stride,
+            prefetch_bytes(from + i * stride, pages_.bytes,
                            first.head + 1 < pages_.heads ? source_.stride(1) * sizeof(T)
-                                                         : ahead - first.head * source_.stride(1) * sizeof(T),
-                           pages_.bytes);
+                                                         : ahead - first.head * source_.stride(1) * sizeof(T));
           pages_.move_tokens<true>(first, count, from, stride);
         } else {
           for (int64_t i = 0; i < count; ++i) add(i, first.head, &runs_[i * pages_.bytes]);
@@ -102,18 +102,19 @@ class Writer {
 
   template <class To>
   void cast() const {
-    for (const Head& head : heads()) cast_run(head.from, reinterpret_cast<To*>(head.to), pages_.width);
+    for (const Head& head : heads()) cast_run(head.from, reinterpret_cast<To*>(head.to), pages_.width, flow_);
   }
 
   // Under the caller's scale, or under each head's own if the cache keeps those.
   template <class Format>
   void quantize() {
     constexpr bool kPacked = std::is_same_v<Format, Int4>;
-    const int64_t width = pages_.width, ahead = ahead_;
+    const int64_t width = pages_.width;
+    const Flow flow = flow_;
     if (!kPacked && !pages_.own_scales.base) {
       for (const Head& head : heads()) {
         quantize_saturating<Format>(head.from, reinterpret_cast<int8_t*>(head.to), width,
-                                    pages_.static_scale(head.slot.head), ahead);
+                                    pages_.static_scale(head.slot.head), flow);
       }
     } else if constexpr (!std::is_same_v<Format, E5M2>) {
       const I32 amax = amax_bits_of_each<T>([&](int i) { return batch_[i].from; }, held_, width);
@@ -122,7 +123,7 @@ class Writer {
         const Head& head = batch_[i];
         write_unaligned(pages_.own_scales.at(head.slot), scales[i]);
         int8_t* const codes = kPacked ? unpacked_.data() : reinterpret_cast<int8_t*>(head.to);
-        quantize_in_range<Format>(head.from, codes, width, inverses[i], ahead);
+        quantize_in_range<Format>(head.from, codes, width, inverses[i], flow);
         if (kPacked) pack_nibbles(codes, head.to, width / 2);
       }
     }
@@ -135,7 +136,7 @@ class Writer {
       const Nvfp4Scaler scaler{pages_.static_scale(head.slot.head)};
       block_scales_->measure(head.from, pages_.width, scaler);
       encode_row<E2M1, kNvfp4Block>(head.from, reinterpret_cast<int8_t*>(head.to), pages_.width,
-                                    block_scales_->inverses.data(), scaler.boost, ahead_);
+                                    block_scales_->inverses.data(), scaler.boost, flow_);
       std::memcpy(pages_.own_scales.at(head.slot), block_scales_->codes.data(), blocks);
     }
   }
@@ -143,14 +144,13 @@ class Writer {
   const Tensor& source_;
   const Pages pages_;
   const bool is_copy_;
-  const Copier copy_;
+  Flow flow_;
   Staging<T> staging_{pages_.width, source_.stride(2)};
   std::vector<char> runs_ = std::vector<char>(pages_.is_dense() || is_copy_ ? 0 : kTokensAtOnce * pages_.bytes);
   std::vector<int8_t> unpacked_ = std::vector<int8_t>(pages_.stored == Stored::kInt4 ? pages_.width : 0);
   std::optional<RowScales> block_scales_;
   Head batch_[kLanes];
   int held_ = 0;
-  int64_t ahead_ = 0;
 };
 
 template <class T>

@@ -1,7 +1,6 @@
 // What the LoRA kernels share: the tokens of a batch, grouped by adapter.
 #pragma once
 
-#include <atomic>
 #include <vector>
 
 #include "parallel.h"
@@ -52,12 +51,10 @@ class Runs {
 
 // As parallel_for, but a thread takes a few items at a time, since runs differ in length.
 template <class Body>
-void share_out(int64_t count, int64_t elements_each, Body&& body) {
-  std::atomic<int64_t> next = 0;
-  parallel_for(count, elements_each, [&](int64_t begin, int64_t end) {
-    if (end - begin == count) return body(begin, end);
-    const int64_t step = std::clamp<int64_t>(8 * kElementsPerThread / elements_each, 1, ceil_div(end - begin, 4));
-    for (int64_t first; (first = next.fetch_add(step)) < count;) body(first, std::min(first + step, count));
+void in_pieces(int64_t count, int64_t elements_each, Body&& body) {
+  share_out(count, elements_each, [&](Work work) {
+    const int64_t step = std::clamp<int64_t>(8 * kElementsPerThread / elements_each, 1, ceil_div(work.longest, 4));
+    while (work.take(work.is_shared() ? step : count)) body(work.begin, work.end);
   });
 }
 

@@ -249,7 +249,7 @@ void expand(const Tensor& y, const Inputs& h, const Tensor& b, const Tensor& ids
   with_float_type(y.dtype, [&]<class T>() { add = add_block<T>; });
   const int64_t cost = std::min(columns, b.size(1)) * ranks * (runs.tokens() / runs.size() + 2) / 8;
   const int64_t count = blocks.size();
-  lora::share_out(runs.size() * count, cost + 16, [&](int64_t begin, int64_t end) {
+  lora::in_pieces(runs.size() * count, cost + 16, [&](int64_t begin, int64_t end) {
     Panel panel(ranks, columns);
     for (int64_t item = begin; item < end; ++item)
       add(y, offset, h, b, runs[item / count], blocks[item % count], panel);

@@ -153,7 +153,7 @@ void lora_shrink(Tensor x, Tensor a, Tensor ids, float scale, std::optional<int6
   auto sum_all = [&]<int Tokens>(auto sum) {
     const lora::Runs runs(ids, Tokens);
     const int64_t parts = ceil_div(rows, kItemRanks), cost = x.size(1) * std::min(rows, kItemRanks) / 4 + 64;
-    lora::share_out(runs.size() * parts, cost, [&](int64_t begin, int64_t end) {
+    lora::in_pieces(runs.size() * parts, cost, [&](int64_t begin, int64_t end) {
       for (int64_t item = begin; item < end; ++item) {
         const lora::Run& run = runs[item / parts];
         const int64_t first = item % parts * kItemRanks, ranks = std::min(kItemRanks, rows - first);

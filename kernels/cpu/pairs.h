@@ -1,7 +1,7 @@
 // Neighbouring elements in the same lane of two vectors, which is how bfloat16 and nibbles lie in memory anyway.
 #pragma once
 
-#include "vec/vec.h"
+#include "flow.h"
 
 namespace kernproof {
 
@@ -29,25 +29,36 @@ KERNPROOF_INLINE Pairs load_pairs(const T* from) {
 
 // The inverse of load_pairs. A NaN must have zeros in its low 16 bits, as one does that arithmetic made, or that came
 // from a bfloat16: rounding would carry them into the exponent.
-KERNPROOF_INLINE void store_pairs(BFloat16* to, Pairs pairs) {
+KERNPROOF_INLINE void store_pairs(BFloat16* to, Pairs pairs, Flow flow = {}) {
   auto rounded = [](F32 value) KERNPROOF_INLINE_LAMBDA { return U32(value) + 0x7FFF + (U32(value) >> 16 & 1); };
-  write_unaligned(to, rounded(pairs.first) >> 16 | (rounded(pairs.second) & 0xFFFF0000));
+  flow.put(to, rounded(pairs.first) >> 16 | (rounded(pairs.second) & 0xFFFF0000));
 }
 
-// Two vectors, one after the other. With `streams`, `to` is aligned.
+// Two vectors, one after the other.
 template <class T>
-KERNPROOF_INLINE void store_two(T* to, F32 first, F32 second, bool streams = false) {
-  constexpr int kVectors = sizeof(T) / 2;
-  I8 bytes[kVectors];
+KERNPROOF_INLINE void store_two(T* to, F32 first, F32 second, Flow flow = {}) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    bytes[0] = in_order(I8(narrow(bfloat16_bits(first), bfloat16_bits(second))));
+    flow.put(to, in_order(I8(narrow(bfloat16_bits(first), bfloat16_bits(second)))));
   } else if constexpr (std::is_same_v<T, float>) {
-    bytes[0] = I8(first), bytes[1] = I8(second);
+    flow.put(to, first), flow.put(to + kLanes, second);
   } else {
-    return store(to, first), store(to + kLanes, second);
+    Vector<uint16_t, kLanes> low, high;
+    store(reinterpret_cast<Half*>(&low), first), store(reinterpret_cast<Half*>(&high), second);
+    [&]<int... L>(std::integer_sequence<int, L...>) KERNPROOF_INLINE_LAMBDA {
+      flow.put(to, __builtin_shufflevector(low, high, L...));
+    }(std::make_integer_sequence<int, 2 * kLanes>());
   }
-  for (int i = 0; i < kVectors; ++i)
-    streams ? stream(to + i * kLanes, bytes[i]) : write_unaligned(to + i * kLanes, bytes[i]);
+}
+
+// Lanes from half `Half` of a and of b, in turns.
+template <int Half>
+KERNPROOF_INLINE F32 in_turns(F32 a, F32 b) {
+  return shuffle<[](int lane) { return (Half * kLanes + lane) / 2 + lane % 2 * kLanes; }>(a, b);
+}
+
+template <class T>
+KERNPROOF_INLINE void store_pairs(T* to, Pairs pairs, Flow flow = {}) {
+  store_two(to, in_turns<0>(pairs.first, pairs.second), in_turns<1>(pairs.first, pairs.second), flow);
 }
 
 // The first and the second half of a vector of float16.
@@ -63,13 +74,6 @@ KERNPROOF_INLINE void widen_halves(U16 halves, F32& first, F32& second) {
 template <int Half>
 KERNPROOF_INLINE F32 widen_half(I16 bits) {
   return F32(interleave<Half>(I16{}, bits));
-}
-
-// Fetches the `bytes` that lie `ahead` bytes after `from`, which need not exist.
-KERNPROOF_INLINE void prefetch_ahead(const void* from, int64_t ahead, size_t bytes) {
-  for (size_t line = 0; line < bytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead + line));
-  }
 }
 
 }  // namespace kernproof

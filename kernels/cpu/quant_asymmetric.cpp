@@ -20,24 +20,24 @@ void quant_int8_asymmetric(Tensor x, std::optional<Tensor> scale, std::optional<
   };
   const bool is_static = scale.has_value();
   with_float_type(x.dtype, [&]<class T> {
-    auto apply = [=](Affine grid, const T* run, int8_t* to, int64_t count, int64_t ahead) KERNPROOF_INLINE_LAMBDA {
+    auto apply = [=](Affine grid, const T* run, int8_t* to, int64_t count, Flow flow) KERNPROOF_INLINE_LAMBDA {
       const F32 inverse = splat(1.0f / grid.scale);
       const I32 shift = splat(grid.zero_point);
       if (!is_static && std::isfinite(grid.scale)) {
         // The rounded zero point can move either end a step out of range, which narrowing puts right.
         int64_t i = 0;
         for (; std::is_same_v<T, BFloat16> && i + 4 * kLanes <= count; i += 4 * kLanes) {
-          prefetch_ahead(run + i, ahead, 4 * kLanes * sizeof(T));
+          flow.fetch(run + i, 4 * kLanes * sizeof(T));
           auto words = [&](const T* from) KERNPROOF_INLINE_LAMBDA {
             return Int8::round_bfloat16(read_unaligned<I16>(from), inverse) + int16_t(grid.zero_point);
           };
-          write_unaligned(to + i, in_order(narrow(words(run + i), words(run + i + 2 * kLanes))));
+          flow.put(to + i, in_order(narrow(words(run + i), words(run + i + 2 * kLanes))));
         }
-        return encode_run(run + i, to + i, count - i, ahead,
+        return encode_run(run + i, to + i, count - i, flow,
                           [&](F32 value) KERNPROOF_INLINE_LAMBDA { return round_to_int(value * inverse) + shift; });
       }
       const F32 least = to_floats(-128 - shift), most = to_floats(127 - shift);
-      encode_run(run, to, count, ahead, [&](F32 value) KERNPROOF_INLINE_LAMBDA {
+      encode_run(run, to, count, flow, [&](F32 value) KERNPROOF_INLINE_LAMBDA {
         return (round_to_int(min(max(value * inverse, least), most)) & (value == value)) + shift;
       });
     };

@@ -29,12 +29,13 @@ void quantize(const Tensor& x, Scaler scaler, std::string_view layout, const Ten
     parallel_for(height, width, [&](int64_t begin, int64_t end) {
       Staging<T> input(width, x.stride(1));
       Staging<int8_t> output(bytes, codes.stride(1));
+      const Flow flow = {x.stride(0) * x.itemsize, is_worth_streaming(x, codes)};
       RowScales row_scales(scales.size(1));
       for (int64_t row = begin; row < end; ++row) {
         const T* run = input.read(x.at<T>(row), width);
         row_scales.measure(run, width, scaler);
         encode_row<Format, Scaler::kBlock>(run, output.writable(codes.at<int8_t>(row)), width,
-                                           row_scales.inverses.data(), scaler.boost, x.stride(0) * sizeof(T));
+                                           row_scales.inverses.data(), scaler.boost, flow);
         output.commit(codes.at<int8_t>(row), bytes);
         write_scales(row_scales.codes.data(), scales, row, tiled);
       }

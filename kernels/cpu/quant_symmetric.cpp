@@ -12,31 +12,32 @@ struct Quantizer {
   int64_t group_rows, group_size;
   bool power_of_two;
   int64_t height = x.size(0), width = x.size(1), groups = scales.size(1);
+  bool streams = is_worth_streaming(x, codes);
 
-  // Calls body(row, its elements, its codes, bytes to the elements that come next) for every row.
+  // Calls body(row, its elements, its codes, their flow) for every row.
   template <class Body>
   void for_each_row(Body body) const {
     parallel_for(height, width, [&](int64_t begin, int64_t end) {
       Staging<T> input(width, x.stride(1));
       Staging<int8_t> output(width, codes.stride(1));
       const int64_t row_bytes = x.stride(0) * sizeof(T);
-      const int64_t ahead = row_bytes * std::max<int64_t>(1, 2048 / std::max<int64_t>(width, 1));
+      const Flow flow = {row_bytes * std::max<int64_t>(1, 2048 / std::max<int64_t>(width, 1)), streams};
       for (int64_t row = begin; row < end; ++row) {
-        body(row, input.read(x.at<T>(row), width), output.writable(codes.at<int8_t>(row)), ahead);
+        body(row, input.read(x.at<T>(row), width), output.writable(codes.at<int8_t>(row)), flow);
         output.commit(codes.at<int8_t>(row), width);
       }
     });
   }
 
   void whole_rows() const {
-    for_each_row([&](int64_t row, const T* run, int8_t* to, int64_t ahead) KERNPROOF_INLINE_LAMBDA {
+    for_each_row([&](int64_t row, const T* run, int8_t* to, Flow flow) KERNPROOF_INLINE_LAMBDA {
       const float scale = *scales.at<float>(row) = dynamic_scale<Format>(amax_bits(run, width), power_of_two);
-      quantize_in_range<Format>(run, to, width, 1.0f / scale, ahead);
+      quantize_in_range<Format>(run, to, width, 1.0f / scale, flow);
     });
   }
 
   void within_rows() const {
-    for_each_row([&](int64_t row, const T* run, int8_t* to, int64_t ahead) KERNPROOF_INLINE_LAMBDA {
+    for_each_row([&](int64_t row, const T* run, int8_t* to, Flow flow) KERNPROOF_INLINE_LAMBDA {
       const int64_t size = group_size, stride = scales.stride(1);
       for (int64_t first = 0; first < groups; first += kLanes, run += kLanes * size, to += kLanes * size) {
         const int count = std::min<int64_t>(kLanes, groups - first);
@@ -45,7 +46,7 @@ struct Quantizer {
         float* const stored = scales.at<float>(row, first);
         for (int i = 0; i < count; ++i) {
           stored[i * stride] = steps[i];
-          quantize_in_range<Format>(run + i * size, to + i * size, size, inverses[i], ahead);
+          quantize_in_range<Format>(run + i * size, to + i * size, size, inverses[i], flow);
         }
       }
     });
@@ -72,7 +73,8 @@ struct Quantizer {
         for (int64_t row = top; row < bottom; ++row) {
           int8_t* to = codes.at<int8_t>(row, group * group_size);
           const T* run = input.read(x.at<T>(row, group * group_size), group_size);
-          quantize_in_range<Format>(run, output.writable(to), group_size, 1.0f / scale, group_size * sizeof(T));
+          quantize_in_range<Format>(run, output.writable(to), group_size, 1.0f / scale,
+                                    {group_size * x.itemsize, streams});
           output.commit(to, group_size);
         }
       }
@@ -88,8 +90,8 @@ struct Quantizer {
       top = max(top, share);
     });
     const float scale = *scales.at<float>() = dynamic_scale<Format>(top, power_of_two);
-    for_each_row([&](int64_t, const T* run, int8_t* to, int64_t ahead) {
-      quantize_in_range<Format>(run, to, width, 1.0f / scale, ahead);
+    for_each_row([&](int64_t, const T* run, int8_t* to, Flow flow) {
+      quantize_in_range<Format>(run, to, width, 1.0f / scale, flow);
     });
   }
 
@@ -98,9 +100,9 @@ struct Quantizer {
       for (int64_t group = 0; group < groups; ++group)
         *scales.at<float>(row, group) = scale.broadcast<float>(row, group);
     }
-    for_each_row([&](int64_t row, const T* run, int8_t* to, int64_t ahead) {
+    for_each_row([&](int64_t row, const T* run, int8_t* to, Flow flow) {
       for (int64_t group = 0; group < groups; ++group, run += group_size, to += group_size)
-        quantize_saturating<Format>(run, to, group_size, *scales.at<float>(row / group_rows, group), ahead);
+        quantize_saturating<Format>(run, to, group_size, *scales.at<float>(row / group_rows, group), flow);
     });
   }
 };

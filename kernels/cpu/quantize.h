@@ -87,17 +87,16 @@ KERNPROOF_INLINE float dynamic_scale(int32_t amax_bits, bool power_of_two = fals
   return dynamic_scale(amax_bits, Format::kMax, power_of_two);
 }
 
-// codes[i] = encode(run[i]), saturating. The run was just read for its amax, so meanwhile this fetches the bytes
-// `ahead` of it.
+// codes[i] = encode(run[i]), saturating. The run was just read for its amax, so meanwhile this fetches what comes next.
 template <class T, class Encode>
-KERNPROOF_INLINE void encode_run(const T* run, int8_t* codes, int64_t count, int64_t ahead, Encode encode) {
+KERNPROOF_INLINE void encode_run(const T* run, int8_t* codes, int64_t count, Flow flow, Encode encode) {
   constexpr int64_t kStep = 4 * kLanes;
   int64_t i = 0;
   for (; i + kStep <= count; i += kStep) {
     const T* from = run + i;
-    prefetch_ahead(from, ahead, kStep * sizeof(T));
-    write_unaligned(codes + i, pack_bytes(encode(load(from)), encode(load(from + kLanes)),
-                                          encode(load(from + 2 * kLanes)), encode(load(from + 3 * kLanes))));
+    flow.fetch(from, kStep * sizeof(T));
+    flow.put(codes + i, pack_bytes(encode(load(from)), encode(load(from + kLanes)), encode(load(from + 2 * kLanes)),
+                                   encode(load(from + 3 * kLanes))));
   }
   auto bytes = [&](F32 x) KERNPROOF_INLINE_LAMBDA { return pack_bytes(encode(x), I32{}, I32{}, I32{}); };
   for (; i + kLanes <= count; i += kLanes) {
@@ -112,45 +111,44 @@ KERNPROOF_INLINE void encode_run(const T* run, int8_t* codes, int64_t count, int
 
 // Under any scale. An infinite input gets the NaN code, where the format has one.
 template <class Format, class T>
-__attribute__((noinline)) void quantize_anything(const T* run, int8_t* codes, int64_t count, float inverse,
-                                                 int64_t ahead) {
-  encode_run(run, codes, count, ahead, [&](F32 x) KERNPROOF_INLINE_LAMBDA {
+__attribute__((noinline)) void quantize_anything(const T* run, int8_t* codes, int64_t count, float inverse, Flow flow) {
+  encode_run(run, codes, count, flow, [&](F32 x) KERNPROOF_INLINE_LAMBDA {
     return Format::encode(std::is_same_v<Format, Int8> ? x * inverse : multiply_add(x, splat(inverse), x * 0.0f));
   });
 }
 
 template <class Format, class T>
-KERNPROOF_INLINE void quantize_saturating(const T* run, int8_t* codes, int64_t count, float scale, int64_t ahead = 0) {
+KERNPROOF_INLINE void quantize_saturating(const T* run, int8_t* codes, int64_t count, float scale, Flow flow = {}) {
   const float inverse = 1.0f / scale;
   int64_t i = 0;
   if constexpr (std::is_same_v<T, BFloat16> && Format::kMax > 7) {
     // The short way holds until a NaN, an inf or something very large.
     const I16 limit = I16{} + int16_t(std::bit_cast<int32_t>(min(scale * 0x1p20f, 0x1p127f)) >> 16);
     for (; inverse > 0 && std::isfinite(inverse) && i + 4 * kLanes <= count; i += 4 * kLanes) {
-      prefetch_ahead(run + i, ahead, 4 * kLanes * sizeof(T));
+      flow.fetch(run + i, 4 * kLanes * sizeof(T));
       const I16 a = read_unaligned<I16>(run + i), b = read_unaligned<I16>(run + i + 2 * kLanes);
       if (any_above(max(a & 0x7FFF, b & 0x7FFF), limit)) break;
-      write_unaligned(codes + i, Format::template encode_bfloat16<true>(a, b, splat(inverse)));
+      flow.put(codes + i, Format::template encode_bfloat16<true>(a, b, splat(inverse)));
     }
   }
-  if (i < count) quantize_anything<Format>(run + i, codes + i, count - i, inverse, ahead);
+  if (i < count) quantize_anything<Format>(run + i, codes + i, count - i, inverse, flow);
 }
 
 // Under a scale that came from the run's own amax, so that nothing finite needs clamping.
 template <class Format, class T>
-KERNPROOF_INLINE void quantize_in_range(const T* run, int8_t* codes, int64_t count, float inverse, int64_t ahead = 0) {
+KERNPROOF_INLINE void quantize_in_range(const T* run, int8_t* codes, int64_t count, float inverse, Flow flow = {}) {
   if (!(inverse > 0)) [[unlikely]]
-    return quantize_anything<Format>(run, codes, count, inverse, 0);
+    return quantize_anything<Format>(run, codes, count, inverse, flow);
   int64_t i = 0;
   if constexpr (std::is_same_v<T, BFloat16>) {
     for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-      prefetch_ahead(run + i, ahead, 4 * kLanes * sizeof(T));
+      flow.fetch(run + i, 4 * kLanes * sizeof(T));
       const I16 a = read_unaligned<I16>(run + i), b = read_unaligned<I16>(run + i + 2 * kLanes);
-      write_unaligned(codes + i, Format::template encode_bfloat16<false>(a, b, splat(inverse)));
+      flow.put(codes + i, Format::template encode_bfloat16<false>(a, b, splat(inverse)));
     }
     if (i == count) return;
   }
-  encode_run(run + i, codes + i, count - i, ahead,
+  encode_run(run + i, codes + i, count - i, flow,
              [&](F32 x) KERNPROOF_INLINE_LAMBDA { return Format::encode_in_range(x * inverse); });
 }
 

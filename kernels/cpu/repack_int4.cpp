@@ -1,5 +1,6 @@
 // repack_int4.
 #include "export.h"
+#include "flow.h"
 #include "gemm/tile.h"
 #include "parallel.h"
 
@@ -45,7 +46,9 @@ void read_gptq(const Tensor& packed, int64_t first, int64_t rows, int32_t* to, i
       if (packed.stride(1) == 1 && word + kLanes <= packed.size(0) && row + kLanes <= rows) {
         const int32_t* const from = packed.at<int32_t>(word, first + row);
         const int64_t step = packed.stride(0);
-        unrolled<kLanes>([&](auto i) KERNPROOF_INLINE_LAMBDA { square[i] = load(from + i * step); });
+        unrolled<kLanes>([&](auto i) KERNPROOF_INLINE_LAMBDA {
+          square[i] = load(from + i * step), prefetch_bytes(from + i * step, 1, kLanes * step * sizeof(int32_t));
+        });
       } else {
         for (int i = 0; i < kLanes; ++i) square[i] = load_words(packed, word + i, first + row);
       }

@@ -97,6 +97,7 @@ struct Fp8Product : GroupedWeights<Fp8Codes>, Output {
 struct Fp8Pairs : Fp8Codes {
   using Arithmetic = BFloat16Pairs;
   static constexpr int kChunk = Fp8Codes::kChunk / 2;
+  static constexpr bool kDecodesGroupsAlike = true;
 
   // The low and the high bytes of the 128 magnitudes.
   struct Tables {

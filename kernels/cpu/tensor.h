@@ -19,6 +19,12 @@ struct Tensor {
   int64_t size(int axis) const { return sizes[axis]; }
   int64_t stride(int axis) const { return strides[axis]; }
 
+  double nbytes() const {  // strides of 0 allow more than an integer holds
+    double count = itemsize;
+    for (int axis = 0; axis < rank; ++axis) count *= double(sizes[axis]);
+    return count;
+  }
+
   // The address of an element; axes left out are at 0.
   template <class T, class... Index>
   T* at(Index... index) const {

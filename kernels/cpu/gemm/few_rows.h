@@ -43,9 +43,7 @@ void dot_block(const T* const* weights, int64_t width, const T* const* next, int
   }
 #pragma GCC unroll 1
   for (int64_t k = 0; k < whole; k += kStep, x += kLanes) {
-    unrolled<Fetched>([&](auto i) KERNPROOF_INLINE_LAMBDA {
-      __builtin_prefetch(reinterpret_cast<const char*>(next[i] + k) + ahead, 0, Fetched < Columns ? 2 : 3);
-    });
+    unrolled<Fetched>([&](auto i) KERNPROOF_INLINE_LAMBDA { prefetch_bytes(next[i] + k, 1, ahead); });
     step([&](int i) KERNPROOF_INLINE_LAMBDA { return Product::cells_of(weights[i] + k); });
   }
   if (whole < width) step([&](int i) KERNPROOF_INLINE_LAMBDA { return Product::cells_of(tails[i]); });
@@ -57,9 +55,9 @@ void dot_block(const T* const* weights, int64_t width, const T* const* next, int
     for (int i = 0; i < Columns; ++i) sums[row * sums_stride + i * part] = totals[row * Columns + i];
 }
 
-// The columns from `begin` up to `end`, on this thread.
+// The items of `work` are columns.
 template <int Columns, class Product>
-void multiply_few_rows(const Product& product, int64_t begin, int64_t end) {
+void multiply_few_rows(const Product& product, Work work) {
   using T = Product::Stored;
   using Arithmetic = Product::Arithmetic;
   using Cell = Arithmetic::Cell;
@@ -74,25 +72,35 @@ void multiply_few_rows(const Product& product, int64_t begin, int64_t end) {
   // Whole rows of all streams would push each other out of the first-level cache.
   const bool is_one_run = passes == 1 && matrix.stride(0) == matrix.size(1);
   const int64_t ahead = is_one_run ? 1536 : stream_lookahead(matrix.stride(0) * sizeof(T));
-  // A block takes its weight rows from parts that lie far apart, so that each is one long stream through memory.
-  const int64_t part = ceil_div(end - begin, Columns), sums_stride = part * Columns + kLanes;
+  const int64_t most = work.is_shared() ? std::min<int64_t>(work.longest, 32 * Columns) : work.longest;
+  const int64_t sums_stride = round_up(most, Columns) + kLanes;
   const auto x = scratch<typename Arithmetic::Sums>(rows * x_stride / kLanes);
   const auto sums = std::make_unique<Cell[]>(rows * sums_stride);
   Cell* const cells = reinterpret_cast<Cell*>(x.get());
   for (int64_t row = 0; row < rows; ++row) product.read_x(row, 0, product.depth, cells + row * x_stride);
-  for (int64_t n = 0; n < part; ++n) {
-    const T* weights[Columns];
-    for (int i = 0; i < Columns; ++i) weights[i] = matrix.at<T>(std::min(begin + n + i * part, end - 1));
-    // Several passes share the fetching, so that memory is kept busy in all of them.
-    for (int64_t pass = 0, row = 0; pass < passes; ++pass) {
-      const int64_t count = least + (pass < longer);
-      const auto block = passes == 1 ? kAlone[count - 1] : kSharing[count - 2];
-      block(weights, matrix.size(1), weights + pass % 2 * (Columns - kHalf), ahead, cells + row * x_stride, x_stride,
-            &sums[row * sums_stride + n], sums_stride, part);
-      row += count;
+  while (work.take(most)) {
+    // A block takes its weight rows from parts that lie far apart, so that each is one long stream through memory.
+    const int64_t begin = work.begin, end = work.end, part = ceil_div(end - begin, Columns);
+    for (int64_t n = 0; n < part; ++n) {
+      const T* weights[Columns];
+      for (int i = 0; i < Columns; ++i) weights[i] = matrix.at<T>(std::min(begin + n + i * part, end - 1));
+      // Several passes share the fetching, so that memory is kept busy in all of them.
+      for (int64_t pass = 0, row = 0; pass < passes; ++pass) {
+        const int64_t count = least + (pass < longer);
+        const auto block = passes == 1 ? kAlone[count - 1] : kSharing[count - 2];
+        block(weights, matrix.size(1), weights + pass % 2 * (Columns - kHalf), ahead, cells + row * x_stride, x_stride,
+              &sums[row * sums_stride + n], sums_stride, part);
+        row += count;
+      }
     }
+    for (int64_t row = 0; row < rows; ++row) product.finish(row, begin, end - begin, &sums[row * sums_stride]);
   }
-  for (int64_t row = 0; row < rows; ++row) product.finish(row, begin, end - begin, &sums[row * sums_stride]);
+}
+
+// The columns from `begin` up to `end`, on this thread.
+template <int Columns, class Product>
+void multiply_few_rows(const Product& product, int64_t begin, int64_t end) {
+  work_alone(begin, end, [&](Work work) { multiply_few_rows<Columns>(product, work); });
 }
 
 }  // namespace kernproof::gemm

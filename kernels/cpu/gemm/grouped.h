@@ -4,6 +4,7 @@
 //   scale(n, index)
 //   group(n, index)          a `Group`, with a `scale` in every lane and decode(bytes, values) for one chunk
 //   read_mixed(n, k, to)     any chunk, scaled: a strided one, the last one, or one that crosses groups
+//   kDecodesGroupsAlike      optional: a `Group` differs from the next in its scale alone, and cells stay unscaled
 //
 // Cells that hold two numbers stay unscaled, and such codes must have no mixed chunks.
 #pragma once
@@ -24,10 +25,11 @@ template <class Codes>
 void read_groups(const Codes& codes, int64_t n, int64_t k, int64_t count, float* to) {
   constexpr int kChunk = Codes::kChunk, kVectors = kChunk / kLanes;
   constexpr bool kScales = Codes::Arithmetic::kPerCell == 1;
-  const int64_t end = k + count, size = codes.group_size;
+  constexpr bool kIgnoresGroups = requires { Codes::kDecodesGroupsAlike; };
+  const int64_t end = k + count, size = kIgnoresGroups ? end : codes.group_size;
   const bool is_dense = codes.matrix.stride(1) == 1;
   const char* const row = codes.matrix.template at<char>(n);
-  for (int64_t index = uint64_t(k) / size; k < end; ++index) {
+  for (int64_t index = kIgnoresGroups ? 0 : uint64_t(k) / size; k < end; ++index) {
     const int64_t stop = std::min((index + 1) * size, end);
     if (is_dense && k + kChunk <= stop) {
       const auto group = codes.group(n, index);
@@ -104,7 +106,7 @@ struct GroupedWeights {
         unrolled<kStepChunks>(add_chunk);
       }
       while (bytes < stop) {
-        __builtin_prefetch(bytes + ahead);
+        prefetch_bytes(bytes + ahead, 1);
         add_chunk(std::integral_constant<int, 0>());
       }
       boundary += bytes_of<Codes>(size);

@@ -84,8 +84,7 @@ class Int4Decoder {
  private:
   KERNPROOF_INLINE F32 of_low_nibble(I32 codes) const {
 #if defined(KERNPROOF_AVX512)
-    constexpr F32 kCodes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return _mm512_permutexvar_ps(__m512i(codes), kCodes - zero_point_);
+    return look_up(to_floats(kLaneNumbers) - zero_point_, codes);
 #else
     return to_floats(codes & 15) - zero_point_;
 #endif

@@ -17,16 +17,13 @@
 // No sum's order depends on the number of threads.
 #pragma once
 
+#include "flow.h"
 #include "gemm/panels.h"
 #include "parallel.h"
 
 namespace kernproof::gemm {
 
 constexpr int64_t round_up(int64_t count, int64_t to) { return ceil_div(count, to) * to; }
-
-KERNPROOF_INLINE void prefetch_bytes(const void* first, int64_t count) {
-  for (int64_t i = 0; i < count; i += 64) __builtin_prefetch(static_cast<const char*>(first) + i);
-}
 
 // How many products cost as much as one element of an elementwise kernel.
 constexpr int kProductsPerElement = 4;
@@ -78,6 +75,9 @@ void stream_columns(const Product& product, int64_t first, int64_t columns) {
 constexpr int kBlockRows = kLanes == 16 ? 256 : 128;
 constexpr int kBlockCells = 256 * kBlockRows;
 constexpr int kBlockSums = 65536;
+// A block that holds whole rows is packed once, and needs few sums at a time. It may take their room.
+constexpr int kWholeRowCells = kBlockCells * 5 / 2;
+constexpr int kWholeRowStrips = 8;
 
 // Hands over sums whose lanes are rows, a row at a time.
 template <class Product, class Sums>
@@ -95,38 +95,42 @@ void finish_vector(const Product& product, int64_t row, int64_t rows, int64_t co
   }
 }
 
-// Strips `begin` to `end`, counted across one block of `height` rows after another.
+// The items of `work` are strips, counted across one block of `height` rows after another.
 template <class Product>
-void multiply_blocks(const Product& product, int64_t height, int64_t begin, int64_t end) {
+void multiply_blocks(const Product& product, int64_t height, Work work) {
   using Sums = Product::Arithmetic::Sums;
-  const int64_t strips = ceil_div(product.columns, kStripColumns), share = std::min(end - begin, strips);
-  const int64_t widest = ceil_div(share, ceil_div(share * kStripColumns * height, kBlockSums));
-  const int64_t span = std::min<int64_t>(kBlockCells / height / kStripDepth * kStripDepth, product.depth);
+  const bool has_whole_rows = height * product.depth <= kWholeRowCells;
+  const int64_t strips = ceil_div(product.columns, kStripColumns), share = std::min(work.longest, strips);
+  const int64_t widest = has_whole_rows ? std::min<int64_t>(share, kWholeRowStrips)
+                                        : ceil_div(share, ceil_div(share * kStripColumns * height, kBlockSums));
+  const int64_t span = has_whole_rows ? product.depth : kBlockCells / height / kStripDepth * kStripDepth;
   const int64_t stride = round_up(widest * kStripColumns, kLanes);
   const auto sums = scratch<Sums>(height / kLanes * stride);
   Panels panels(product, height / kLanes, span);
-  while (begin < end) {
-    const int64_t width = std::min({widest, strips - begin % strips, end - begin});
-    const int64_t row = begin / strips * height, rows = std::min(height, product.rows - row);
-    const int64_t column = begin % strips * kStripColumns, vectors = ceil_div(rows, kLanes);
+  for (int64_t packed_row = -1, width; work.begin < work.end || work.take(widest); work.begin += width) {
+    width = std::min(strips - work.begin % strips, work.end - work.begin);
+    const int64_t row = work.begin / strips * height, rows = std::min(height, product.rows - row);
+    const int64_t column = work.begin % strips * kStripColumns, vectors = ceil_div(rows, kLanes);
     const int64_t columns = std::min(width * kStripColumns, product.columns - column);
     auto rows_of = [&](int64_t v) { return std::min<int64_t>(kLanes, rows - v * kLanes); };
     std::fill_n(sums.get(), vectors * stride, Sums{});
     for (int64_t start = 0; start < product.depth; start += span) {
       const int64_t count = std::min(span, product.depth - start);
-      for (int64_t v = 0; v < vectors; ++v) panels.pack_x(v, row + v * kLanes, rows_of(v), start, count);
+      for (int64_t v = 0; row != packed_row && v < vectors; ++v) {
+        panels.pack_x(v, row + v * kLanes, rows_of(v), start, count);
+      }
       for (int64_t strip = 0; strip < columns; strip += kStripColumns) {
         for (int64_t k = 0; k < count; k += kStripDepth) {
           const int64_t depth = std::min<int64_t>(kStripDepth, count - k);
-          panels.pack_weights(column + strip, column + columns, start + k, depth);
+          panels.pack_weights(column + strip, has_whole_rows ? product.columns : column + columns, start + k, depth);
           panels.multiply(vectors, k, depth, &sums[strip], stride);
         }
       }
     }
+    if (has_whole_rows) packed_row = row;
     for (int64_t v = 0; v < vectors; ++v) {
       finish_vector(product, row + v * kLanes, rows_of(v), column, columns, &sums[v * stride]);
     }
-    begin += width;
   }
 }
 
@@ -135,8 +139,13 @@ int64_t cost_of(const Product& product) {
   return 1 + product.depth / kProductsPerElement;
 }
 
-inline int64_t block_height(int64_t rows) {
-  return round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), rows > kLanes ? 2 * kLanes : kLanes);
+// Half as many rows are better if they then fit whole.
+inline int64_t block_height(int64_t rows, int64_t depth) {
+  const auto at_most = [&](int64_t most) {
+    return round_up(ceil_div(rows, ceil_div(rows, most)), rows > kLanes ? 2 * kLanes : kLanes);
+  };
+  const int64_t tall = at_most(kBlockRows), low = at_most(kBlockRows / 2);
+  return tall * depth > kWholeRowCells && low * depth <= kWholeRowCells ? low : tall;
 }
 
 // The function that streams the weights past this many rows, if there is one.
@@ -156,10 +165,10 @@ auto streamer_of(const Product& product) -> void (*)(const Product&, int64_t, in
 template <class Product>
 void multiply(const Product& product, int64_t begin, int64_t end) {
   if (const auto stream = streamer_of(product)) return stream(product, begin, end - begin);
-  const int64_t height = block_height(product.rows), strips = ceil_div(product.columns, kStripColumns);
+  const int64_t height = block_height(product.rows, product.depth), strips = ceil_div(product.columns, kStripColumns);
   for (int64_t block = 0; block * height < product.rows; ++block) {
-    multiply_blocks(product, height, block * strips + begin / kStripColumns,
-                    block * strips + ceil_div(end, kStripColumns));
+    work_alone(block * strips + begin / kStripColumns, block * strips + ceil_div(end, kStripColumns),
+               [&](Work work) { multiply_blocks(product, height, work); });
   }
 }
 
@@ -171,9 +180,9 @@ void multiply(const Product& product) {
     return parallel_for(columns, rows * cost_of(product),
                         [&](int64_t begin, int64_t end) { stream(product, begin, end - begin); });
   }
-  const int64_t height = block_height(rows);
-  parallel_for(ceil_div(rows, height) * ceil_div(columns, kStripColumns), height * kStripColumns * cost_of(product),
-               [&](int64_t begin, int64_t end) { multiply_blocks(product, height, begin, end); });
+  const int64_t height = block_height(rows, product.depth);
+  share_out(ceil_div(rows, height) * ceil_div(columns, kStripColumns), height * kStripColumns * cost_of(product),
+            [&](Work work) { multiply_blocks(product, height, work); });
 }
 
 }  // namespace kernproof::gemm

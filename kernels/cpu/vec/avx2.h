@@ -39,6 +39,9 @@ KERNPROOF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(
 KERNPROOF_INLINE I32 round_to_int(F32 value) { return I32(_mm256_cvtps_epi32(value)); }
 KERNPROOF_INLINE uint32_t lane_bits(I32 mask) { return _mm256_movemask_ps(F32(mask)); }
 
+#define KERNPROOF_LOOK_UP
+KERNPROOF_INLINE F32 look_up(F32 table, I32 places) { return _mm256_permutevar8x32_ps(table, __m256i(places)); }
+
 // gcc 12 would convert the halves one by one.
 KERNPROOF_INLINE U16 widen_bytes(Vector<uint8_t, 16> bytes) { return U16(_mm256_cvtepu8_epi16(__m128i(bytes))); }
 KERNPROOF_INLINE I16 widen_signed_bytes(Vector<int8_t, 16> bytes) { return I16(_mm256_cvtepi8_epi16(__m128i(bytes))); }

@@ -31,6 +31,9 @@ KERNPROOF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(
 KERNPROOF_INLINE I32 round_to_int(F32 value) { return I32(_mm512_cvtps_epi32(value)); }
 KERNPROOF_INLINE uint32_t lane_bits(I32 mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 
+#define KERNPROOF_LOOK_UP
+KERNPROOF_INLINE F32 look_up(F32 table, I32 places) { return _mm512_permutexvar_ps(__m512i(places), table); }
+
 KERNPROOF_INLINE U16 widen_bytes(Vector<uint8_t, 32> bytes) { return U16(_mm512_cvtepu8_epi16(__m256i(bytes))); }
 KERNPROOF_INLINE I16 widen_signed_bytes(Vector<int8_t, 32> bytes) { return I16(_mm512_cvtepi8_epi16(__m256i(bytes))); }
 
@@ -57,8 +60,10 @@ KERNPROOF_INLINE F32 dot_bfloat16(F32 sums, F32 a, F32 b) {
   return flushed(U32(multiply_add(flushed(U32(a) << 16), flushed(U32(b) << 16), flushed(U32(sums)))));
 }
 KERNPROOF_INLINE U8 look_up_bytes(U8 low, U8 high, U8 places) { return __builtin_shuffle(low, high, places); }
-KERNPROOF_INLINE void store_flushing(BFloat16* to, F32 first, F32 second) {
-  store(to, flushed(U32(first))), store(to + kLanes, flushed(U32(second)));
+KERNPROOF_INLINE U16 round_flushing(F32 first, F32 second) {
+  BFloat16 both[2 * kLanes];
+  store(both, flushed(U32(first))), store(both + kLanes, flushed(U32(second)));
+  return read_unaligned<U16>(both);
 }
 #else
 // Assembly, since the intrinsics would need these extensions for the whole library.
@@ -80,9 +85,9 @@ KERNPROOF_INLINE U8 look_up_bytes(U8 low, U8 high, U8 places) {
   asm("vpermi2b %2, %1, %0" : "+v"(places) : "v"(low), "v"(high));
   return places;
 }
-KERNPROOF_INLINE void store_flushing(BFloat16* to, F32 first, F32 second) {
+KERNPROOF_INLINE U16 round_flushing(F32 first, F32 second) {
   asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first) : "v"(second));
-  write_unaligned(to, first);
+  return U16(first);
 }
 #endif
 

@@ -26,6 +26,8 @@ KERNPROOF_INLINE I32 multiply_words(I16 a, I16 b) {
   return dot_words(I32{}, a, b);
 }
 
+// A set that defines KERNPROOF_LOOK_UP also has look_up(table, places), whose lane i is table[places[i] % kLanes].
+
 // A set that defines KERNPROOF_BYTE_DOT also has dot_bytes(sums, a, raised), to be used if has_byte_dot() says so.
 // It adds to each lane the four products of its bytes. Those of `raised` are kByteDotOffset too large, since some sets
 // want one side unsigned.
@@ -33,14 +35,15 @@ KERNPROOF_INLINE I32 multiply_words(I16 a, I16 b) {
 // A set that defines KERNPROOF_BFLOAT16_DOT also has these, to be used if has_bfloat16_dot() says so:
 //   dot_bfloat16(sums, a, b)            adds to each lane the two products of its halves
 //   look_up_bytes(low, high, places)    in a table of two vectors, by as many low bits of a place as fit it
-//   store_flushing(to, first, second)   rounds two vectors to bfloat16, and subnormals to zero
+//   round_flushing(first, second)       two vectors as bfloat16, and subnormals as zero
 
 template <class = void>
 KERNPROOF_INLINE bool any_above(I16 values, I16 limits) {
   return lane_bits(I32(values > limits) != 0);
 }
 
-// Writes a vector to an aligned place without reading its cache line first. `end_streaming` must follow.
+// Writes a vector to an aligned place without reading its cache line first. `end_streaming` must follow, as in
+// parallel_for.
 template <class = void>
 KERNPROOF_INLINE void stream(void* to, I8 bytes) {
   write_unaligned(to, bytes);

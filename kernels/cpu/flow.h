@@ -1,0 +1,41 @@
+// How a kernel's bytes come from memory and go back to it.
+#pragma once
+
+#include "tensor.h"
+#include "vec/vec.h"
+
+namespace kernproof {
+
+// A call that reads and writes this many bytes pushes its own results out of the processor's caches.
+constexpr int64_t kStreamFrom = 24 << 20;
+
+inline bool is_worth_streaming(const Tensor& from, const Tensor& to) {
+  return to.stride(to.rank - 1) == 1 && from.nbytes() + to.nbytes() >= kStreamFrom;
+}
+
+// Into the second-level cache, which can wait for more lines at once than the first. The bytes need not exist.
+KERNPROOF_INLINE void prefetch_bytes(const void* from, int64_t count, int64_t ahead = 0) {
+  for (int64_t line = 0; line < count; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead + line), 0, 2);
+  }
+}
+
+KERNPROOF_INLINE void prefetch_for_writing(const void* to, int64_t count) {
+  for (int64_t line = 0; line < count; line += 64) __builtin_prefetch(static_cast<const char*>(to) + line, 1, 2);
+}
+
+struct Flow {
+  int64_t ahead = 0;     // bytes from what is being read to what will be
+  bool streams = false;  // results pass the caches, so their lines are not read first; only within parallel_for
+
+  KERNPROOF_INLINE void fetch(const void* from, int64_t count) const { prefetch_bytes(from, count, ahead); }
+
+  template <class V>
+  KERNPROOF_INLINE void put(void* to, V vector) const {
+    if (streams && reinterpret_cast<uintptr_t>(to) % sizeof(I8) == 0) [[unlikely]]
+      return stream(to, I8(vector));
+    write_unaligned(to, vector);
+  }
+};
+
+}  // namespace kernproof
