@@ -244,7 +244,7 @@ void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk
                       begin * kStripColumns, std::min(end * kStripColumns, is_first ? 2 * width : hidden));
       };
       const int64_t strips = ceil_div(2 * width, kStripColumns), experts = batch.size();
-      const int64_t pieces = std::min(strips, experts > 2 ? ceil_div(4 * threads, experts) : threads);
+      const int64_t pieces = std::min(strips, experts >= 4 * threads ? 1 : threads);
       std::atomic<int64_t> next = 0;
       parallel_for(experts * pieces, rows * hidden * width / (experts * pieces), [&](int64_t, int64_t) {
         for (int64_t task; (task = next++) < experts * pieces;) {

@@ -43,7 +43,11 @@ void dot_block(const T* const* weights, int64_t width, const T* const* next, int
   }
 #pragma GCC unroll 1
   for (int64_t k = 0; k < whole; k += kStep, x += kLanes) {
-    unrolled<Fetched>([&](auto i) KERNPROOF_INLINE_LAMBDA { prefetch_bytes(next[i] + k, 1, ahead); });
+    unrolled<Fetched>([&](auto i) KERNPROOF_INLINE_LAMBDA {
+      prefetch_bytes(next[i] + k, 1, ahead);
+      // And on into the first level. Byte products have no loads to spare for that.
+      if constexpr (sizeof(T) > 1) __builtin_prefetch(reinterpret_cast<const char*>(next[i] + k) + 640);
+    });
     step([&](int i) KERNPROOF_INLINE_LAMBDA { return Product::cells_of(weights[i] + k); });
   }
   if (whole < width) step([&](int i) KERNPROOF_INLINE_LAMBDA { return Product::cells_of(tails[i]); });
@@ -61,6 +65,7 @@ void multiply_few_rows(const Product& product, Work work) {
   using T = Product::Stored;
   using Arithmetic = Product::Arithmetic;
   using Cell = Arithmetic::Cell;
+  constexpr int64_t kRunAhead = 2048;
   constexpr int kHalf = (Columns + 1) / 2;
   constexpr std::array kAlone = {dot_block<1, Columns, Columns, Product>, dot_block<2, Columns, Columns, Product>,
                                  dot_block<3, Columns, Columns, Product>, dot_block<4, Columns, Columns, Product>};
@@ -71,7 +76,7 @@ void multiply_few_rows(const Product& product, Work work) {
   const int64_t passes = ceil_div(rows, 4), least = rows / passes, longer = rows % passes;
   // Whole rows of all streams would push each other out of the first-level cache.
   const bool is_one_run = passes == 1 && matrix.stride(0) == matrix.size(1);
-  const int64_t ahead = is_one_run ? 1536 : stream_lookahead(matrix.stride(0) * sizeof(T));
+  const int64_t ahead = is_one_run ? kRunAhead : stream_lookahead(matrix.stride(0) * sizeof(T));
   const int64_t most = work.is_shared() ? std::min<int64_t>(work.longest, 32 * Columns) : work.longest;
   const int64_t sums_stride = round_up(most, Columns) + kLanes;
   const auto x = scratch<typename Arithmetic::Sums>(rows * x_stride / kLanes);
@@ -81,6 +86,9 @@ void multiply_few_rows(const Product& product, Work work) {
   while (work.take(most)) {
     // A block takes its weight rows from parts that lie far apart, so that each is one long stream through memory.
     const int64_t begin = work.begin, end = work.end, part = ceil_div(end - begin, Columns);
+    for (int64_t line = 0; line < kRunAhead; line += 64) {
+      for (int i = 0; i < Columns; ++i) prefetch_bytes(matrix.at<T>(std::min(begin + i * part, end - 1)), 1, line);
+    }
     for (int64_t n = 0; n < part; ++n) {
       const T* weights[Columns];
       for (int i = 0; i < Columns; ++i) weights[i] = matrix.at<T>(std::min(begin + n + i * part, end - 1));
