@@ -1,4 +1,4 @@
-"""From 24 MiB on, the C++ kernels write past the caches. The conformance cases stay below that, to be quick."""
+"""In large calls the C++ kernels write past the caches. The conformance cases stay below that size, to be quick."""
 
 import copy
 
@@ -12,9 +12,9 @@ from kernproof._harness.spec import spec_of
 from kernproof._schema.op import as_tuple
 from kernproof.conformance.calls import arguments_of
 
-REPEATS = 64
+REPEATS = 88
 # Rows of this width start on a cache line only now and then, and the others must be written in the plain way.
-ROWS = "M=40,K=4128"
+ROWS = "M=48,K=4128"
 HEADS = "T=80,H=8,D=144,size=16,slots=ordered"
 PAGES = "B=2,L=48,H=8,D=144,size=16"
 
@@ -65,7 +65,7 @@ def test_many_rows_get_the_bits_of_a_few(line):
     for run in on_each_backend(spec.op):
         expected, got = as_tuple(run(**few)), as_tuple(run(**many))
 
-        assert size(*many.values(), *got) >= 24 << 20
+        assert size(*many.values(), *got) >= 32 << 20
         for small, large in zip(expected, got, strict=True):
             assert same_bits(large, repeated(small) if len(large) > len(small) else small)
 
@@ -77,7 +77,7 @@ def test_a_long_write_fills_the_cache_as_short_ones_do(cache):
     paged = [name for name in few if name.endswith("_cache")]
     many = few | {name: repeated(few[name]) for name in ("key", "value", *paged)}
     many["slots"] = torch.arange(REPEATS * tokens)
-    assert size(*many.values()) >= 24 << 20
+    assert size(*many.values()) >= 32 << 20
 
     for run in on_each_backend(spec.op):
         short, long = copy.deepcopy(few), copy.deepcopy(many)

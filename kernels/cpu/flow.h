@@ -9,8 +9,10 @@ namespace kernproof {
 // A call that reads and writes this many bytes pushes its own results out of the processor's caches.
 constexpr int64_t kStreamFrom = 24 << 20;
 
+// Where most of the bytes are results, memory's speed would then be the limit, so they stay cached for longer.
 inline bool is_worth_streaming(const Tensor& from, const Tensor& to) {
-  return to.stride(to.rank - 1) == 1 && from.nbytes() + to.nbytes() >= kStreamFrom;
+  const int64_t least = to.nbytes() > from.nbytes() ? kStreamFrom * 4 / 3 : kStreamFrom;
+  return to.stride(to.rank - 1) == 1 && from.nbytes() + to.nbytes() >= least;
 }
 
 // Into the second-level cache, which can wait for more lines at once than the first. The bytes need not exist.
