@@ -29,6 +29,18 @@ def test_rows_of_a_candidate_and_a_missing_peer(kernproof, candidate, monkeypatc
     assert "allocates its results" in timed.out
 
 
+def test_turns_can_be_chosen(kernproof, candidate):
+    slow = candidate("""
+        import time
+        def f(x):
+            time.sleep(0.1 * (x.shape == (8, 512)))  # longer than a turn, which therefore has one call
+            return right(x)
+    """)
+
+    assert kernproof("bench", *slow, *CASE, "--turns", 3).rows[0]["calls"] == 3
+    assert kernproof("bench", *slow, *CASE, "--turns", 0).code == 2
+
+
 CHEATS = {
     "wrong in other shapes": "def f(x): return right(x if x.shape[1] % 2 == 0 else x * 2)",
     "caches by address": """

@@ -21,7 +21,7 @@ from kernproof._harness.worker import Crashed, Worker
 ON_DEVICE = "on "
 """Starts the note that names a row's device, where a run has several."""
 
-_TURNS = 5
+TURNS = 5
 _TURN_SECONDS = 0.06
 _PATIENCE = 6
 _FAR_BEHIND = 3
@@ -60,20 +60,21 @@ class Contestant:
 
 
 def race(
-    case: str, recipe: Recipe, contestants: Sequence[Contestant], limits: Limits, tick: Callable[[], None]
+    case: str, recipe: Recipe, contestants: Sequence[Contestant], limits: Limits, turns: int, tick: Callable[[], None]
 ) -> list[Row]:
     """Each device has a race of its own, with its own peers and yardstick."""
     devices = dict.fromkeys(each.device for each in contestants)
     rows: list[Row] = []
     for device in devices:
-        for row in _race_on_one(case, recipe, [each for each in contestants if each.device == device], limits, tick):
+        here = [each for each in contestants if each.device == device]
+        for row in _race_on_one(case, recipe, here, limits, turns, tick):
             row.notes += [ON_DEVICE + device] if len(devices) > 1 else []
             rows.append(row)
     return rows
 
 
 def _race_on_one(
-    case: str, recipe: Recipe, contestants: Sequence[Contestant], limits: Limits, tick: Callable[[], None]
+    case: str, recipe: Recipe, contestants: Sequence[Contestant], limits: Limits, turns: int, tick: Callable[[], None]
 ) -> list[Row]:
     op, traffic = recipe.op, spec_of(recipe.op).traffic(recipe)
     rates: dict[str, list[float]] = defaultdict(list)
@@ -84,7 +85,7 @@ def _race_on_one(
         return [_refusal(each, case, recipe) for each in contestants]
     with Worker(Yardstick, limits.memory) as yardstick:
         yardstick.call(60, "enter", traffic.bytes, traffic.flops > 0, contestants[0].device)
-        for _ in range(_TURNS):
+        for _ in range(turns):
             for each in contestants:
                 if not _is_far_behind(each, contestants, op) and (turn := each.ask(op, "turn", _TURN_SECONDS)):
                     each.turns.append(turn)

@@ -9,7 +9,7 @@ from typing import cast
 from kernproof._backends.emulation import MACHINE_CODE
 from kernproof._backends.registry import built_in
 from kernproof._backends.triton import has_gpu
-from kernproof._bench.race import Contestant, race
+from kernproof._bench.race import TURNS, Contestant, race
 from kernproof._bench.timer import Timer
 from kernproof._harness.check import Settings, check
 from kernproof._harness.recipe import Recipe
@@ -21,7 +21,12 @@ from kernproof._harness.support import Narrower, Support
 
 
 def bench(
-    op: str, cases: Mapping[str, Recipe], subjects: Sequence[Subject], limits: Limits, progress: Callable[[str], None]
+    op: str,
+    cases: Mapping[str, Recipe],
+    subjects: Sequence[Subject],
+    limits: Limits,
+    progress: Callable[[str], None],
+    turns: int = TURNS,
 ) -> list[Row]:
     """Rows with times, and check rows for whoever could not be timed."""
     spec = spec_of(op)
@@ -46,7 +51,7 @@ def bench(
                     notes = [f"{case} is outside what it supports: {', '.join(sorted(reasons))}"]
                     rows.append(CheckRow(op, examiner.subject.name, "unsupported", MACHINE_CODE, 0, notes=notes))
             if contestants:
-                rows += race(case, recipe, contestants, limits, partial(progress, f"{op} {case}"))
+                rows += race(case, recipe, contestants, limits, turns, partial(progress, f"{op} {case}"))
     return rows
 
 

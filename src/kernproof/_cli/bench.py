@@ -9,6 +9,7 @@ from typer import Option
 from kernproof._backends.emulation import MACHINE_CODE
 from kernproof._backends.registry import built_in
 from kernproof._bench import run
+from kernproof._bench.race import TURNS
 from kernproof._bench.summary import summarize
 from kernproof._bench.variations import VARIATIONS, varied
 from kernproof._cli import options
@@ -46,6 +47,7 @@ def bench(
     vary: Annotated[
         options.Words, Option(metavar="KIND", help=f"Each case in another form: {', '.join(VARIATIONS)}.")
     ] = None,
+    turns: Annotated[int, Option(min=1, max=1000, metavar="N", help="More give steadier ratios.")] = TURNS,
 ) -> None:
     """Check kernels, time them in turns, and check them again. --impl runs beside the best backend."""
     ops = options.chosen_ops(op, impl)
@@ -66,13 +68,14 @@ def bench(
     if _is_busy():
         say("Other programs are using the processor, so these times may be far off.", "yellow")
 
+    limits = options.limits(timeout, memory_limit)
     rows: list[Row] = []
     with progress(len(cases)) as update:
         for done, (name, chosen) in enumerate(cases.items()):
             rivals = [named_subject(PREFIX + each.name) for each in all_peers() if peers and each.op == name]
             entrants = list({each.name: each for each in (*rivals, *subjects)}.values())
             entrants.sort(key=lambda each: each.is_peer)
-            rows += run.bench(name, chosen, entrants, options.limits(timeout, memory_limit), partial(update, done=done))
+            rows += run.bench(name, chosen, entrants, limits, partial(update, done=done), turns)
     if timings := [row for row in rows if isinstance(row, BenchRow)]:
         show_timings(timings)
     show_remarks([row for row in rows if isinstance(row, CheckRow)])
