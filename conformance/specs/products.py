@@ -234,6 +234,7 @@ class MmW4A16(_Product):
         "M=3,N=576,K=14336,dtype=f16,values=cancelling,group_size=64",
         "M=17,N=3,K=65536,dtype=bf16,values=climbing",
         "M=16,N=192,K=576,dtype=bf16,group_size=row,bias=yes",
+        "M=23,N=70,K=4224,dtype=f32,values=integers,group_size=96,zero_points=int32,then=threads",  # tiles split groups
         "M=33,N=32,K=128,dtype=bf16,values=tiny",  # a bfloat16 dot product instruction reads subnormals as zero
         "M=300,N=1100,K=1536,dtype=bf16,values=integers,group_size=32,zero_points=uint8,bias=yes,then=threads",
     )

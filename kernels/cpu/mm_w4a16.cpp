@@ -5,6 +5,7 @@
 #include "export.h"
 #include "gemm/grouped.h"
 #include "gemm/int4.h"
+#include "gemm/int4_rows.h"
 #include "gemm/rows.h"
 
 namespace kernproof {
@@ -172,7 +173,14 @@ void mm_w4a16(Tensor x, Tensor weight, Tensor scales, std::optional<Tensor> zero
     return multiply(PairedProduct<128>{{Int4Pairs<128>(codes)}, {y, bias}, x});
   }
 #endif
-  multiply(W4A16Product{{codes}, {y, bias}, x});
+  const W4A16Product product{{codes}, {y, bias}, x};
+#if defined(KERNPROOF_AVX512)
+  if (Int4Rows::takes(product)) {
+    return parallel_for(product.columns, std::max<int64_t>(product.rows, 1) * cost_of(product),
+                        [&](int64_t begin, int64_t end) { Int4Rows::multiply(product, begin, end); });
+  }
+#endif
+  multiply(product);
 }
 
 }  // namespace
