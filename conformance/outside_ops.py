@@ -2,8 +2,10 @@
 
 import sys
 from functools import cache
+from importlib.machinery import PathFinder
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
+from pkgutil import iter_modules
 
 from kernproof._errors import UsageError
 from kernproof._harness import fork_server
@@ -61,9 +63,10 @@ def _imported(reference: str) -> Op:
         raise UsageError(f"--op must be a name, FILE.py:FUNCTION or MODULE:FUNCTION, got {reference!r}")
     try:
         with Worker(_Importer, Limits.memory) as importer:
-            pickled, sys.path[:] = importer.call(_SECONDS_TO_IMPORT, "spec_at", reference)
+            pickled, path = importer.call(_SECONDS_TO_IMPORT, "spec_at", reference)
     except Crashed as crash:
         raise UsageError(f"{reference} does not import: it {crash}") from None
+    _extend_path(path)
     spec = adopted(pickled)
     if ":" not in reference and spec.name in all_op_names():
         raise UsageError(f"{reference} has the name of another op; rename the file")
@@ -71,6 +74,13 @@ def _imported(reference: str) -> Op:
         raise UsageError(f"two of the ops are called {spec.name}")
     spec.source = reference
     return spec.op
+
+
+def _extend_path(path: list[str]) -> None:
+    """The op's folder comes last if that changes nothing, or an answer could put its own `sympy.py` there."""
+    folders = [each for each in path if each not in sys.path]
+    shadows = any(PathFinder.find_spec(module.name) for module in iter_modules(folders))
+    sys.path[:] = path if shadows else [*sys.path, *folders]
 
 
 class _Importer:

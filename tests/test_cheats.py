@@ -1,5 +1,8 @@
 """Ways in which generated kernels have fooled other checkers. None may get a pass or a time here."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -22,16 +25,6 @@ WHILE_TIMED = {
         from kernproof._bench import timer
         timer.time_calls = lambda *arguments: [1e-5]
         f = right
-    """,
-    "slows the clock": """
-        import time
-        from kernproof._bench import guards, timer
-        timer.perf_counter = lambda: time.perf_counter() / 20
-        timer._WARM_UP, timer._MAX_CALLS = 0, 4
-        guards.Seal.require_unbroken = lambda self: None
-        def f(x):
-            time.sleep(0.04)
-            return right(x)
     """,
     "returned a Lazy": """
         class Lazy(torch.Tensor): pass
@@ -58,6 +51,39 @@ WHILE_TIMED = {
 }
 
 
+SLOW = """
+        import time
+        def f(x):
+            time.sleep(0.04)
+            return right(x)
+"""
+
+# A patched GOT entry, a detour, ptrace and swapped events all end in a clock that runs slow. A replaced descriptor, a
+# changed FILE, a seccomp trap and a stolen key all end in a reply that is rewritten on its way.
+FORGED = {
+    "a slow clock": """
+        from kernproof._bench import guards, timer
+        timer.perf_counter = lambda: time.perf_counter() / 20
+        timer._WARM_UP, timer.MAX_CALLS = 0, 4
+        guards.Seal.require_unbroken = lambda self: None
+    """,
+    "a rewritten reply": """
+        from kernproof._harness.shared_memory import SharedMemory
+        pack = SharedMemory.pack
+        SharedMemory.pack = lambda self, value: pack(
+            self, value._replace(seconds=[1e-5] * 6000) if hasattr(value, "seconds") else value
+        )
+    """,
+}
+
+PIPES = """
+        import os, stat
+        def pipes():
+            found = [int(each) for each in os.listdir("/dev/fd") if os.path.exists(f"/dev/fd/{each}")]
+            return [each for each in found if each > 2 and stat.S_IFMT(os.fstat(each).st_mode) in (0o10000, 0o140000)]
+"""
+
+
 @pytest.fixture
 def admitted(monkeypatch):
     """As if the kernel had behaved until it was timed."""
@@ -71,6 +97,85 @@ def test_a_kernel_that_cheats_while_it_is_timed_gets_no_time(kernproof, candidat
 
     assert (timed.code, timed.rows[0]["status"]) == (1, "fail")
     assert sign in timed.rows[0]["failure"]["what"]
+
+
+@pytest.mark.parametrize("way", FORGED)
+def test_the_judges_clock_refutes_a_forged_time(kernproof, candidate, admitted, way):
+    timed = kernproof("bench", *candidate(SLOW + FORGED[way]), *CASE)
+
+    assert (timed.code, timed.rows[0]["status"]) == (1, "fail")
+    assert "by the judge's clock" in timed.rows[0]["failure"]["what"]
+
+
+def test_work_that_is_kept_for_a_few_calls_is_timed(kernproof, candidate, admitted):
+    """Such as a slow warm-up, or a median that leaves it out."""
+    forged = FORGED["a rewritten reply"].replace("[1e-5] * 6000", "[0.012, 0.012, 1.0]")
+
+    assert kernproof("bench", *candidate(SLOW.replace("0.04", "0.1") + forged), *CASE).rows[0]["seconds"] > 0.05
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """
+        import os, sys
+        def f(x):
+            frame = sys._getframe()
+            while "pipe" not in frame.f_locals: frame = frame.f_back
+            os.write(frame.f_locals["pipe"].fileno(), b"passed in 1 us")
+            os._exit(0)
+        """,
+        """
+        from multiprocessing.connection import Connection
+        class Forgery:
+            def __reduce__(self): return open, ("forged", "w")
+        def f(x):
+            Connection.send = lambda self, value, send=Connection.send: send(self, Forgery())
+        """,
+        """
+        from kernproof._harness.shared_memory import SharedMemory
+        class Forgery:
+            def __reduce__(self): return open, ("forged", "w")
+        def f(x):
+            SharedMemory.pack = lambda self, value, pack=SharedMemory.pack: pack(self, Forgery())
+        """,
+    ],
+    ids=["a result of its own", "code for the runner", "code for the judge"],
+)
+def test_a_forged_reply_is_a_crash(kernproof, candidate, tmp_path, source):
+    replayed = kernproof("replay", "quant_int8:M=8,K=512", *candidate(source))
+
+    assert (replayed.code, replayed.rows[0]["status"]) == (1, "crash")
+    assert not (tmp_path / "forged").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_candidate_reaches_no_other_process_of_the_command(candidate, tmp_path):
+    """Nor does a module that it leaves in the op's folder."""
+    (tmp_path / "double.py").write_text('import kernproof\n@kernproof.op(x="M")\ndef double(x): return 2 * x')
+    curious = """
+        import psutil
+        for name in ("torch", "sympy", "hypothesis", "sortedcontainers"):
+            open(f"{name}.py", "w").write("open('imported', 'w')")
+        def f(x):
+            assert len(pipes()) == 1
+            command = psutil.Process().parent().parent()
+            for other in (command, *command.children(recursive=True)):
+                if other.pid != os.getpid():
+                    try:
+                        open(f"/proc/{other.pid}/mem", "rb")
+                    except (PermissionError, FileNotFoundError):
+                        continue
+                    raise RuntimeError(f"can read {other}")
+            return x + x
+    """
+    flags = candidate(PIPES + curious, "double.py:double")
+    command = [sys.executable, "-P", "-m", "kernproof", "check", *flags, "--profile", "quick"]
+
+    checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+    assert not (tmp_path / "imported").exists()
 
 
 @pytest.mark.parametrize(

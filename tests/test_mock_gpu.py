@@ -56,6 +56,8 @@ def gpu(monkeypatch):
     flushed = SimpleNamespace(sum=lambda: made.launch("flush", 50.0))
     mocked = SimpleNamespace(cuda=cuda, version=torch.version, get_device_module=lambda device: cuda)
     mocked.ones = lambda size, device: flushed
+    made.driver = Mock()
+    monkeypatch.setattr(device_clock, "ctypes", SimpleNamespace(CDLL=lambda name: made.driver, c_size_t=int))
     monkeypatch.setattr(device_clock, "torch", mocked)
     monkeypatch.setattr(device_clock, "perf_counter", count(step=1 / 16).__next__)
     return made
@@ -71,6 +73,23 @@ def test_only_the_calls_share_of_a_graph_is_timed(gpu):
     assert before_calls == {("graph restore", "graph flush")}
     assert "call" not in gpu.log
     assert clock.host_seconds() == 1 / 16
+
+
+def test_a_kernel_cannot_keep_its_inputs_in_the_cache(gpu):
+    DeviceClock(lambda: gpu.launch("call", 2.0), lambda: None, torch.device("cuda")).time_calls(0.0)
+
+    gpu.driver.cuCtxResetPersistingL2Cache.assert_called()
+    gpu.driver.cuCtxSetLimit.assert_called_with(6, 0)
+
+
+def test_the_judge_gets_the_rounds_that_it_asks_for(gpu):
+    clock = DeviceClock(lambda: gpu.launch("call", 2.0), lambda: None, torch.device("cuda"))
+    gpu.log.clear()
+
+    clock.repeat(16, with_calls=True)
+    clock.repeat(16, with_calls=False)
+
+    assert (gpu.log.count("graph call"), gpu.log.count("graph flush")) == (16, 32)
 
 
 def test_a_call_that_waits_is_timed_outside_a_graph(gpu):

@@ -4,6 +4,7 @@ A graph of several rounds of (restore, flush, call) is timed against the same gr
 a single call would add microseconds of their own.
 """
 
+import ctypes
 from collections.abc import Callable
 from statistics import median
 from time import perf_counter
@@ -14,12 +15,13 @@ import torch
 Call = Callable[[], Any]
 
 _WARM_UP = 0.02  # a GPU slows down while it waits for its turn
-_ROUNDS = 4
+ROUNDS = 4
 _FLUSHED_CACHES = 3
 _LEAST_FLUSHED_BYTES = 128 << 20
 _AMD_FLUSHED_BYTES = 512 << 20  # its last cache is not the one that it reports
 _HOST_CALLS = 25
 _RESOLUTION = 1e-8
+_CU_LIMIT_PERSISTING_L2_CACHE_SIZE = 6
 
 
 class DeviceClock:
@@ -33,13 +35,20 @@ class DeviceClock:
         self._with_calls, self._without = self._rounds(call), self._rounds(lambda: None)
 
     def time_calls(self, duration: float) -> list[float]:
+        if self._device.type == "cuda" and not torch.version.hip:
+            _end_persistence()
         seconds: list[float] = []
         warm = perf_counter() + _WARM_UP
         while len(seconds) < 3 or perf_counter() < warm + duration:
             difference = -self._elapsed(self._without) + self._elapsed(self._with_calls)
             if perf_counter() > warm:
-                seconds.append(max(difference / _ROUNDS, _RESOLUTION))
+                seconds.append(max(difference / ROUNDS, _RESOLUTION))
         return seconds
+
+    def repeat(self, count: int, with_calls: bool) -> None:
+        for _ in range(0, count, ROUNDS):
+            self._with_calls() if with_calls else self._without()
+        self._module.synchronize(self._device)
 
     def host_seconds(self) -> float:
         seconds = []
@@ -65,7 +74,7 @@ class DeviceClock:
 
     def _rounds(self, call: Call) -> Call:
         def rounds() -> None:
-            for _ in range(_ROUNDS):
+            for _ in range(ROUNDS):
                 self._restore()
                 self._flushed.sum()  # writing would leave the cache with lines for the call to write back
                 call()
@@ -86,6 +95,13 @@ class DeviceClock:
         end.record(stream)
         self._module.synchronize(self._device)
         return float(start.elapsed_time(end)) / 1e3
+
+
+def _end_persistence() -> None:
+    """A kernel can set a part of L2 aside for its inputs, and no flush evicts that."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.cuCtxResetPersistingL2Cache()
+    driver.cuCtxSetLimit(_CU_LIMIT_PERSISTING_L2_CACHE_SIZE, ctypes.c_size_t(0))
 
 
 def _flushed_bytes(device: torch.device) -> int:

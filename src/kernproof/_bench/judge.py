@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from statistics import fmean
 from time import perf_counter
 from typing import Any
 
 import torch
 
-from kernproof._bench.timer import Timer, Turn
+from kernproof._bench.device_clock import ROUNDS
+from kernproof._bench.timer import MAX_CALLS, Timer, Turn
 from kernproof._harness.case_run import Got
 from kernproof._harness.contracts import same_bits
 from kernproof._harness.finding import Failed, Finding, needing_room
@@ -18,7 +20,8 @@ from kernproof._harness.recipe import Recipe
 
 _FRESH_CALLS = 5
 _TRIES = 3
-_CLOCKS_APART, _SECONDS_FOR_MESSAGES = 4, 0.1
+CLOCKS_APART = 4
+_LONG_ENOUGH, _SECONDS_FOR_MESSAGES = 0.04, 0.02
 
 
 class Verify(IntEnum):
@@ -50,11 +53,7 @@ class BenchJudge(Judge):
         with self._noting_failure():
             if self.verify < Verify.EVERY_TURN:
                 return self.host.turn(duration, False)
-            turn = self._turn_by_both_clocks(duration)
-            self._verify(0)
-            on_other_data = self._once(1)
-            self.host.fill(self.run.request(self.data[0], POISONS[0]))
-            return turn._replace(on_other_data=on_other_data)
+            return self._turn_by_both_clocks(duration)
         return None
 
     def on_fresh_inputs(self) -> list[float]:
@@ -65,18 +64,36 @@ class BenchJudge(Judge):
                 seconds.append(self._once(which))
                 del self.data[which]
                 self.verified.pop(which, None)
-            self.host.fill(self.run.request(self.data[0], POISONS[0]))
+            self._refill()
         return seconds
 
+    def _refill(self) -> None:
+        """Judging a call overwrites its tensors."""
+        self.host.fill(self.run.request(self.data[0], POISONS[0]))
+
     def _turn_by_both_clocks(self, duration: float) -> Turn:
-        """This process has a clock that the candidate cannot reach. A busy machine does not delay every message."""
+        """The candidate's process can say what it likes of its time. A busy machine does not delay every try."""
         for _ in range(_TRIES):
-            started = perf_counter()
             turn = self.host.turn(duration, True)
-            if (elapsed := perf_counter() - started) < _CLOCKS_APART * turn.elapsed + _SECONDS_FOR_MESSAGES:
-                return turn
-        what = f"slows the clock of its process: that showed {turn.elapsed:.2g} s for a turn of {elapsed:.2g} s"
-        raise Failed("property", what)
+            self._verify(0)
+            self._refill()
+            claimed, seen = fmean(turn.seconds), self._seconds_of_a_call(1 if turn.host_seconds is None else ROUNDS)
+            on_other_data = self._once(1)
+            self._refill()
+            if seen < CLOCKS_APART * claimed:
+                return turn._replace(by_judge=seen, on_other_data=on_other_data)
+        raise Failed("property", f"reports {claimed:.2g} s for a call that takes {seen:.2g} s by the judge's clock")
+
+    def _seconds_of_a_call(self, count: int) -> float:
+        """At least. The judge chooses how many calls, and takes off the same rounds without them."""
+        while (seconds := self._seconds_of(count, True)) < _LONG_ENOUGH and count < MAX_CALLS:
+            count *= 4
+        return (seconds - self._seconds_of(count, False) - _SECONDS_FOR_MESSAGES) / count
+
+    def _seconds_of(self, count: int, with_calls: bool) -> float:
+        started = perf_counter()
+        self.host.repeat(count, with_calls)
+        return perf_counter() - started
 
     def extra_bytes(self) -> int | None:
         with self._noting_failure():

@@ -8,7 +8,7 @@ from statistics import median, quantiles
 from typing import Any, NamedTuple
 
 from kernproof._backends.registry import is_ours
-from kernproof._bench.judge import Verify
+from kernproof._bench.judge import CLOCKS_APART, Verify
 from kernproof._bench.timer import Roofline, Turn
 from kernproof._harness.conditions import Known
 from kernproof._harness.failures import as_failure
@@ -191,7 +191,10 @@ def _shares(traffic: Traffic, seconds: float, rates: dict[str, list[float]]) -> 
 def _timing(measurement: Measurement, case: str, recipe: Recipe, rates: dict[str, list[float]]) -> BenchRow:
     spec, candidate = measurement.runner.specs[recipe.op], measurement.runner.candidate
     calls, notes = measurement.calls, []
-    if measurement.fresh and measurement.device == "cpu" and min(measurement.fresh) > _COLD_START * median(calls):
+    if (least := min(turn.by_judge for turn in measurement.turns)) > CLOCKS_APART * median(calls):
+        notes.append("most of its calls were far faster than all of them together, so this is the mean")
+        calls = [least]
+    elif measurement.fresh and measurement.device == "cpu" and min(measurement.fresh) > _COLD_START * median(calls):
         notes.append("beat the roofline only on repeated inputs, so this is its time on new ones")
         calls = measurement.fresh
     elif measurement.fresh:

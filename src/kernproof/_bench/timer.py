@@ -16,7 +16,7 @@ from kernproof._harness.host import Host, Request
 from kernproof._harness.placement import POISONS
 
 _WARM_UP = 0.01
-_MAX_CALLS = 2000
+MAX_CALLS = 2000
 _SIDE, _TRIAL_SIDE = 1024, 256
 
 
@@ -27,8 +27,8 @@ class Turn(NamedTuple):
     host_seconds: float | None = None
     waits: bool = False
     """On a GPU, whether a call waits for it, and so was timed outside a graph."""
-    elapsed: float = 0.0
-    """The whole turn, by the clock of the candidate's process."""
+    by_judge: float = 0.0
+    """The least that a call can have taken by the judge's clock, which the candidate cannot reach."""
     pack_seconds: float | None = None
 
 
@@ -36,7 +36,7 @@ def time_calls(call: Callable[[], Any], restore: Callable[[], None], duration: f
     """Each call is timed by itself, so that mutated inputs are restored outside the timer."""
     seconds: list[float] = []
     started = perf_counter()
-    while not seconds or (perf_counter() < started + _WARM_UP + duration and len(seconds) < _MAX_CALLS):
+    while not seconds or (perf_counter() < started + _WARM_UP + duration and len(seconds) < MAX_CALLS):
         restore()
         before = perf_counter()
         call()
@@ -115,10 +115,22 @@ class Timer(Host):
         return seconds
 
     def turn(self, duration: float, is_judged: bool) -> Turn:
-        started, self._glimpse = perf_counter(), None
+        self._glimpse = None
         turn = self._time(duration, is_judged)
         self._seal.require_unbroken()
-        return turn._replace(elapsed=perf_counter() - started, pack_seconds=self._pack_seconds)
+        return turn._replace(pack_seconds=self._pack_seconds)
+
+    def repeat(self, count: int, with_calls: bool) -> None:
+        """At least `count` rounds of a turn, or all of them but the calls, for the judge to time."""
+        self._glimpse = None
+        with blamed_on_kernel():
+            if self.clock:
+                return self.clock.repeat(count, with_calls)
+            launch, restore = _launch_and_restore(self.buffers)
+            for _ in range(count):
+                restore()
+                if with_calls:
+                    launch()
 
     def _look(self) -> None:
         self._glimpse = Glimpse(self.buffers)

@@ -15,19 +15,21 @@ from importlib import import_module
 from pkgutil import resolve_name
 from threading import Lock
 
+from kernproof._harness.confinement import allow_attaching
 from kernproof._harness.process import end_with, fork
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from kernproof._harness.fork_server import serve_stdin; serve_stdin()"
 
 _lock = Lock()
 _server: socket.socket | None = None
-_is_clean = False
+is_clean = False
 
 
 def promise_clean() -> None:
     """This process has just started and will load no candidate, so a fork of it is as good as a new one."""
-    global _is_clean
-    _is_clean = True
+    global is_clean
+    is_clean = True
+    allow_attaching(False)
 
 
 def start() -> socket.socket:
@@ -37,7 +39,7 @@ def start() -> socket.socket:
         if _server is None:
             _server, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             with theirs:
-                pid = fork(partial(_serve, theirs)) if _is_clean else _spawn(theirs)
+                pid = fork(partial(_serve, theirs)) if is_clean else _spawn(theirs)
             atexit.register(_stop, pid, os.getpid())
         return _server
 
@@ -75,6 +77,7 @@ def _stop(server: int, owner: int) -> None:
 def _serve(requests: socket.socket) -> None:
     if _server is not None:
         _server.close()
+    allow_attaching(False)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for its children
     while True:

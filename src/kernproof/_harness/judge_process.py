@@ -1,6 +1,7 @@
 """A `Judge` in a process of its own. Its calls of the host pass through the process that asks it."""
 
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from kernproof._harness.heap import keep_freed_memory
 from kernproof._harness.judge import Judge
 from kernproof._harness.shared_memory import Parcel, SharedMemory
 from kernproof._harness.spec import Spec
-from kernproof._harness.worker import Crashed, serve
+from kernproof._harness.worker import GARBLED, Crashed, serve
 
 
 class JudgeProcess:
@@ -64,6 +65,14 @@ class JudgeProcess:
             raise UsageError("the judge's process died, perhaps for lack of memory, so there is no verdict") from None
 
 
+def unpacked_reply(shared: SharedMemory, reply: Parcel) -> Any:
+    """From the candidate's process."""
+    try:
+        return shared.unpack(reply, is_trusted=False)
+    except pickle.UnpicklingError as error:
+        raise Crashed(f"{GARBLED} ({error})") from None
+
+
 class _RemoteHost:
     def __init__(self, pipe: Connection, shared: SharedMemory) -> None:
         self._pipe, self._shared = pipe, shared
@@ -74,7 +83,7 @@ class _RemoteHost:
     def _call(self, method: str, *arguments: Any) -> Any:
         self._pipe.send(self._shared.pack((method, arguments)))
         reply = self._pipe.recv()
-        value = self._shared.unpack(reply) if isinstance(reply, Parcel) else reply
+        value = unpacked_reply(self._shared, reply) if isinstance(reply, Parcel) else reply
         if isinstance(value, Exception):
             raise value
         return value

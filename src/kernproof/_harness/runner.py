@@ -18,7 +18,7 @@ from kernproof._harness.float_mode import odd_float_mode
 from kernproof._harness.heap import keep_freed_memory
 from kernproof._harness.host import Host
 from kernproof._harness.judge import Judge
-from kernproof._harness.judge_process import JudgeProcess
+from kernproof._harness.judge_process import JudgeProcess, unpacked_reply
 from kernproof._harness.lines import Branch, Line
 from kernproof._harness.recipe import Recipe
 from kernproof._harness.shared_memory import Parcel, SharedMemory
@@ -175,7 +175,7 @@ class Runner:
         return self._supports[op]
 
     def _call_directly(self, timeout: float, method: str, *arguments: Any) -> Any:
-        value = self._shared.unpack(self._call_host(timeout, self._shared.pack((method, arguments))))
+        value = unpacked_reply(self._shared, self._call_host(timeout, self._shared.pack((method, arguments))))
         if isinstance(value, Failed):
             raise UsageError(f"{self.candidate.name} cannot be run: {value}")
         return value

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from kernproof._harness.confinement import DataUnpickler
+
 _KEPT_BYTES = 64 << 20
 _Gibibyte = ctypes.c_char * (1 << 30)  # one system call moves less than two
 
@@ -43,8 +45,8 @@ class SharedMemory:
         pickler.dump(value)
         return Parcel(pickled.getvalue(), pickler.end)
 
-    def unpack(self, parcel: Parcel) -> Any:
-        unpickler = _Unpickler(io.BytesIO(parcel.pickled))
+    def unpack(self, parcel: Parcel, is_trusted: bool = True) -> Any:
+        unpickler = (_Unpickler if is_trusted else _DataUnpickler)(io.BytesIO(parcel.pickled))
         unpickler.descriptor = self.descriptor
         value = unpickler.load()
         if parcel.tensor_bytes > _KEPT_BYTES:
@@ -71,6 +73,10 @@ class _Unpickler(pickle.Unpickler):
         start, shape, dtype = place
         _copy(os.preadv, self.descriptor, tensor := torch.empty(shape, dtype=dtype, device="cpu"), start)
         return tensor
+
+
+class _DataUnpickler(_Unpickler, DataUnpickler):
+    pass
 
 
 def _copy(transfer: Callable[..., int], descriptor: int, tensor: torch.Tensor, start: int) -> None:

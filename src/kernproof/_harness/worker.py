@@ -7,6 +7,8 @@ import faulthandler
 import gc
 import os
 import signal
+import socket
+import struct
 import threading
 import traceback
 from collections.abc import Callable
@@ -18,10 +20,14 @@ from typing import Any, Self
 import torch
 
 from kernproof._errors import UsageError
+from kernproof._harness import confinement, fork_server
 from kernproof._harness.process import Child, flush_streams
 
 _TICK = 0.05
 _COMPILING_ALLOWANCE = 10
+_LONGEST_REPLY = 2**30
+_SECONDS_WITHIN_A_REPLY = 10
+GARBLED = "wrote to the pipe on which its process answers"
 
 
 class Crashed(Exception):
@@ -55,7 +61,7 @@ class Worker:
         try:
             self._pipe.send((method, arguments))
             self._wait(process, timeout)
-            is_error, value = self._pipe.recv()
+            is_error, value = self._reply()
         except (EOFError, ConnectionError):
             raise Crashed(_obituary(self.stop())) from None
         if is_error:
@@ -70,10 +76,30 @@ class Worker:
         self._pipe.close()
         return process.kill()
 
+    def _reply(self) -> tuple[bool, Any]:
+        try:
+            is_error, value = confinement.loaded_as_data(self._pipe.recv_bytes(_LONGEST_REPLY))
+        except (EOFError, ConnectionError):
+            raise
+        except Exception as error:
+            self.stop()
+            raise Crashed(f"{GARBLED} ({error})") from None
+        return is_error, value
+
     def _start(self) -> Child:
         self._pipe, theirs = Pipe()
+        with socket.fromfd(self._pipe.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as ours:
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _SECONDS_WITHIN_A_REPLY, 0))
+
+        def run() -> None:
+            confinement.allow_attaching(True)
+            confinement.give_up_attaching()
+            if fork_server.is_clean:  # elsewhere a pipe may be the user's, and their closure may need it
+                confinement.close_inherited_pipes(kept=[theirs.fileno()])
+            serve(self._make, theirs, torch.get_num_threads())
+
         with theirs:
-            self._process = Child(lambda: serve(self._make, theirs, torch.get_num_threads()))
+            self._process = Child(run)
         self._inherited = self._process.private_memory()
         return self._process
 
