@@ -105,33 +105,39 @@ def test_nothing_is_guessed(function, error):
         near_of(function, torch.ones(3, 3))
 
 
-def _product(depth):
-    x, weight = (Draw(seed).floats((8, depth), torch.float32) for seed in (0, 1))
-    case = SimpleNamespace(given=SimpleNamespace(bias=None), recipe={"values": "normal"})
+def _floats(seed, shape, values="normal", dtype=torch.float32):
+    return Draw(seed).integers(-4, 4, shape).to(dtype) if values == "integers" else Draw(seed).floats(shape, dtype)
+
+
+def _product(depth, values="normal"):
+    x, weight = (_floats(seed, (8, depth), values) for seed in (0, 1))
+    case = SimpleNamespace(given=SimpleNamespace(bias=None), recipe={"values": values})
     return near_of(F.linear, x, weight), float_product(case, x.double(), weight.double(), roundings=3 * F32).error
 
 
-def _lora():
-    x, a = Draw(0).floats((8, 4096), torch.float32), Draw(1).floats((1, 16, 4096), torch.float32)
-    return near_of(lambda: x @ a[0].T * 0.3), lora_contract.sums_of(x, a, ROWS * 0, {}).scaled(0.3).error(False)
+def _lora(values="normal"):
+    x, a = _floats(0, (8, 4096), values), _floats(1, (1, 16, 4096), values)
+    by_hand = lora_contract.sums_of(x, a, ROWS * 0, {}).scaled(0.25).error(values == "integers")
+    return near_of(lambda: x @ a[0].T * 0.25), by_hand
 
 
-def _softmax():
+def _softmax(depth="any"):
     x = 3 * Draw(0).floats((8, 128256), torch.float32)
-    true = logits_softmax.softmax(x.double())
+    true = logits_softmax.softmax(x.double(), depth)
     return near_of(lambda: x.log_softmax(1)), true.error + logits_softmax.LOG_ERROR * (1 + true.log_sum)
 
 
-def _attention(dtype):
-    q, k, v = (Draw(seed).floats((count, 2, 128), dtype) for seed, count in enumerate((8, 2048, 2048)))
+def _attention(dtype, values="normal"):
+    q, k, v = (_floats(seed, (count, 2, 128), values, dtype) for seed, count in enumerate((8, 2048, 2048)))
+    q *= values == "normal"  # or all scores are equal
     conventions = {name: each.settings[0] for name, each in spec_of("paged_attention").op.conventions.items()}
     _, error = attention_bound.true_and_error(q, k, v, 128**-0.5, torch.zeros(8, 2048, dtype=torch.bool), conventions)
     heads_first = [each.transpose(0, 1)[None] for each in (q, k, v)]
     return near_of(lambda: F.scaled_dot_product_attention(*heads_first)[0].transpose(0, 1)), error
 
 
-def _experts(dtype):
-    spec, recipe = spec_of("fused_moe"), parse_line(f"fused_moe:T=8,H=512,I=256,E=1,K=1,dtype={dtype}")
+def _experts(dtype, values="normal"):
+    spec, recipe = spec_of("fused_moe"), parse_line(f"fused_moe:T=8,H=512,I=256,E=1,K=1,dtype={dtype},values={values}")
     given = SimpleNamespace(**spec.op.defaults | spec.build(recipe, Draw(0)))
     conventions = {name: each.settings[0] for name, each in spec.op.conventions.items()}
 
@@ -161,3 +167,19 @@ def _experts(dtype):
 def test_the_manual_says_how_it_compares_with_a_bound_by_hand(both, ratio):
     near, by_hand = both()
     assert float((near.error / by_hand).median()) == pytest.approx(ratio, abs=0.051)
+
+
+@pytest.mark.parametrize(
+    ("both", "ratio"),
+    [
+        (lambda: _product(4096, "integers"), math.inf),
+        (lambda: _lora("integers"), math.inf),
+        (lambda: _softmax(64.0), 375),
+        (lambda: _attention(torch.float32, "integers"), 2.5),
+        (lambda: _experts("f32", "cancelling"), 500),
+    ],
+    ids=["product", "lora", "softmax", "attention", "moe"],
+)
+def test_each_bound_by_hand_is_kept_for_cases_on_which_it_is_tighter(both, ratio):
+    near, by_hand = both()
+    assert float((near.error / by_hand).median()) == pytest.approx(ratio, rel=0.1)
