@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import suppress
 from importlib import import_module
+from importlib.metadata import distribution
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -15,10 +16,10 @@ from kernproof._backends.triton import has_gpu
 
 
 def use_folder(name: str) -> Path:
-    """Put one of those installations first on this process's path."""
+    """Put the library's own folder first on this process's path. Without one, it may be installed as any other."""
     folder = Path(os.environ.get("KERNPROOF_PEERS", Path(sys.prefix, "peers")), name)
     if not folder.is_dir():
-        raise ModuleNotFoundError(name=name)
+        return Path(str(distribution(name).locate_file("")))
     sys.path.insert(0, str(folder))
     return folder
 

@@ -10,7 +10,7 @@ from kernproof._streams import make_lossy
 def main() -> None:
     # OpenMP reads this as torch is imported. Threads that spin while they wait stall each other when checks run
     # side by side, or beside anything else. A benchmark keeps the default, which is what an engine runs with.
-    if sys.argv[1:2] in (["check"], ["replay"], ["mutants"]):
+    if sys.argv[1:2] in (["check"], ["replay"], ["mutants"], ["table"]):
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
     output = make_lossy()

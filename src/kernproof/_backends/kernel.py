@@ -31,8 +31,8 @@ class Kernel:
         self.declaration = declaration or declaration_of(function)
         self.conventions, self.defaults = self.declaration.settings_for(op)
         parameters = _parameters(function)
-        self._by_position, self._by_name = _match(op, parameters)
-        named = {*self._by_position, *self._by_name}
+        self.by_position, self.by_name = _match(op, parameters)
+        named = {*self.by_position, *self.by_name}
         self.options = frozenset(named & op.defaults.keys())
         self.takes_out = bool(op.results) and ("out" in named or named >= set(op.results))
         self.needs_out = self.takes_out and not any(each.name == "out" and each.default is None for each in parameters)
@@ -58,8 +58,8 @@ class Kernel:
         if self.translate:
             values = self.translate(values)
         values |= {"out": as_returned(out), **dict(zip(self.op.results, out, strict=False))}
-        by_position = (values[name] for name in self._by_position)
-        return partial(self.function, *by_position, **{name: values[name] for name in self._by_name})
+        by_position = (values[name] for name in self.by_position)
+        return partial(self.function, *by_position, **{name: values[name] for name in self.by_name})
 
     def refusal(self, call: Call) -> str | None:
         for name, default in self.defaults.items():

@@ -16,6 +16,7 @@ _COMMANDS = {
     "replay": "check:replay",
     "bench": "bench:bench",
     "report": "report:report",
+    "table": "table:table",
     "mutants": "mutants:mutants",
     "calibrate": "calibrate:calibrate",
 }

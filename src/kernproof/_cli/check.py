@@ -17,10 +17,11 @@ from kernproof._bench.race import Schedule
 from kernproof._cli import model as model_options
 from kernproof._cli import options
 from kernproof._cli.answers import show_answers, with_speed
-from kernproof._cli.finish import asked_for, finish, require_outputs
+from kernproof._cli.finish import asked_for, finish, require_outputs, write_text
 from kernproof._cli.parallel import how_many, in_order
 from kernproof._cli.progress import interrupt, progress
 from kernproof._errors import UsageError
+from kernproof._files import require_writable
 from kernproof._harness import check as checking
 from kernproof._harness.candidates import Candidate
 from kernproof._harness.checkpoint import Checkpoint, Offline
@@ -34,6 +35,7 @@ from kernproof._harness.strict import check_answer, strictly
 from kernproof._report.shards import digest, stamp
 from kernproof._report.terminal import say, show_checks
 from kernproof._shard import Shard
+from kernproof._standalone.script import SCRIPT, Script, script_of
 from kernproof.conformance.candidates import PREFIX, named_candidate
 from kernproof.conformance.known import read_known
 from kernproof.conformance.outside_ops import find_any_op
@@ -125,7 +127,7 @@ def check(
         words = _in_words(checks, settings, known or (), checkpoint) | _versions(candidates, ops, limits)
         shard_of = stamp(part, len(checks), words)
     check_one: Check = partial(check_answer, is_strict=strict) if strict or is_folder else checking.check
-    rows = _check_all(check_one, part.share_of(checks), settings, limits, checkpoint, jobs)
+    rows = check_all(check_one, part.share_of(checks), settings, limits, checkpoint, jobs)
     results: Sequence[Row] = rows
     if is_folder:
         results = list(with_speed(spec_of(ops[0]), unwatched, rows, Schedule(limits)))
@@ -142,6 +144,10 @@ def replay(
     op: Annotated[options.Words, Option("--op", metavar="FILE.py:FN", help="Where an op of your own is.")] = None,
     backend: options.Backends = None,
     impl: options.Impls = None,
+    script: Annotated[
+        Path | None,
+        Option("--script", metavar="FILE.py", help="Write the failure as a script that needs no kernproof."),
+    ] = None,
     mutant: Annotated[str | None, Option(metavar="NAME", help="One of the op's own mutants.")] = None,
     weights: options.Weights = None,
     json: options.Json = None,
@@ -169,6 +175,10 @@ def replay(
     candidates = [strictly(each, declared) if strict else each for each in candidates]
     candidates += [options.mutant_candidate(recipes[0].op, mutant)] if mutant else []
     require_outputs(json, html)
+    if script and (len(recipes), len(candidates)) != (1, 1):
+        raise UsageError("--script takes one case and one kernel")
+    if script:
+        require_writable(script, SCRIPT)
     if sanitize:
         find_sanitizer()
     checkpoint = _open(weights, allow_offline=False)
@@ -177,11 +187,24 @@ def replay(
         with Runner(candidate.on(gpu), options.limits(timeout, memory_limit), checkpoint) as runner:
             rows += [checking.replay(runner, spec_of(recipe.op), recipe, sanitize) for recipe in recipes]
     show_checks(rows, [each.name for each in candidates])
+    if script and rows[0].failed:
+        limits = options.limits(timeout, memory_limit)
+        _save_script(script, script_of(candidates[0].on(gpu), spec_of(recipes[0].op), recipes[0], limits, checkpoint))
+    elif script:
+        say(f"The case does not fail, so {script} was not written.", "yellow")
     ops = list(dict.fromkeys(recipe.op for recipe in recipes))
     finish(rows, json, html, asked=asked_for(ops, [each.name for each in candidates]))
 
 
-def _check_all(
+def _save_script(path: Path, script: Script | None) -> None:
+    if script is None:
+        return say(f"No call of this case fails here, so {path} was not written.", "yellow")
+    write_text(path, script.text, SCRIPT)
+    outcome = "shows the failure" if script.shows_the_failure() else "does not show the failure, and may need a GPU"
+    return say(f"Wrote {path}. Run alone on this machine, it {outcome}.")
+
+
+def check_all(
     check_one: Check,
     checks: Sequence[tuple[Candidate, str]],
     settings: checking.Settings,

@@ -35,7 +35,8 @@ def as_failure(runner: Runner, recipe: Recipe, finding: Finding) -> Failure:
     weights = runner.weights.source if runner.weights and recipe.tensor else None
     assumed = as_flags({"conventions": runner.assumed}) if runner.assumed else []
     command = replay_command(line, runner.candidate, weights, source, assumed)
-    return Failure(finding.what, line, command, finding.causes, shape=finding.shape, error_map=finding.error_map)
+    failure = Failure(finding.what, line, command, finding.causes, shape=finding.shape, error_map=finding.error_map)
+    return replace(failure, assumed=dict(runner.assumed))
 
 
 class _Fault(NamedTuple):
@@ -45,10 +46,13 @@ class _Fault(NamedTuple):
     needs: dict[str, Value]
 
 
-def _symptom(finding: Finding) -> str:
+def symptom_of(what: str, names_a_line: bool = False) -> str:
     """The rule that was broken, or the line, without the case's numbers."""
-    rule = finding.what if finding.kind in _NAME_A_LINE else finding.what.partition(": ")[0]
-    return finding.kind + re.sub(r"(?<!\.py:)\b\d+", "", rule)
+    return re.sub(r"(?<!\.py:)\b\d+", "", what if names_a_line else what.partition(": ")[0])
+
+
+def _symptom(finding: Finding) -> str:
+    return finding.kind + symptom_of(finding.what, finding.kind in _NAME_A_LINE)
 
 
 class Failures:

@@ -33,6 +33,8 @@ class Finding:
     """How many there are."""
     error_map: list[list[float]] = field(default_factory=list)
     """The share of wrong elements in each tile of the tensor, with all axes but the last as rows."""
+    element: tuple[str, int | None] | None = None
+    """The tensor that is wrong, and the flat index of its first wrong element if the rule is about single ones."""
     seen: Seen = field(default_factory=Seen)
 
     @property
@@ -105,9 +107,10 @@ def describe(violation: Violation, kind: str, stored: torch.Tensor | None, unwri
     tiles = adaptive_avg_pool2d(matrix[None].float(), tiling)[0]
     error_map = ((tiles * 100).ceil().double() / 100).tolist()
     first_column = int(matrix.any(dim=0).nonzero()[0])
-    return Finding(
-        kind, what, [cause] if cause else [], violation.hints, list(wrong.shape), first_column, count, error_map
-    )
+    is_elementwise = stored is not None and stored.shape == wrong.shape and violation.expected is not None
+    element = (violation.name, int(wrong.flatten().byte().argmax()) if is_elementwise else None)
+    causes = [cause] if cause else []
+    return Finding(kind, what, causes, violation.hints, list(wrong.shape), first_column, count, error_map, element)
 
 
 def _pattern(violation: Violation) -> str | None:

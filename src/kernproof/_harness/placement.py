@@ -70,7 +70,7 @@ class Placed:
         # A view of its own, since the kernel may reshape or resize the one it is given.
         self._bits = as_bits(self.tensor)
         self._dtype = values.dtype
-        self._rows = None if rows is None else torch.tensor(rows, dtype=torch.int64, device=device)
+        self.rows = None if rows is None else torch.tensor(rows, dtype=torch.int64, device=device)
         self._windows = [(0, len(self.memory))]
         if rows is not None:
             row_span = _span(shape[1:], strides[1:]) * itemsize
@@ -92,22 +92,22 @@ class Placed:
 
     def write(self, values: torch.Tensor) -> None:
         bits = as_bits(values).to(self._bits.device)
-        if self._rows is None:
+        if self.rows is None:
             self._bits.copy_(bits)
         else:
-            self._bits.index_copy_(0, self._rows, bits)
+            self._bits.index_copy_(0, self.rows, bits)
 
     def read(self) -> torch.Tensor:
-        bits = self._bits if self._rows is None else self._bits[self._rows]
+        bits = self._bits if self.rows is None else self._bits[self.rows]
         return bits.to("cpu", copy=True, memory_format=torch.contiguous_format).view(self._dtype)
 
     def stray_write(self) -> str | None:
         """Where a byte outside the elements has changed, if one has. The elements are lost in looking."""
         word = int.from_bytes(bytes([self._poison]) * self._bits.itemsize, "little", signed=True)
-        if self._rows is None:
+        if self.rows is None:
             self._bits.fill_(word)
         else:
-            self._bits.index_fill_(0, self._rows, word)
+            self._bits.index_fill_(0, self.rows, word)
         for low, high in self._windows:
             window = self.memory[low:high]
             if len(window) and not _is_all(window, self._poison):

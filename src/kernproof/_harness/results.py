@@ -27,6 +27,11 @@ class Failure:
     """The larger case that `shape` and `error_map` are of, if the smallest has too few elements to show a pattern."""
     mended_by: dict[str, str | float] = field(default_factory=dict)
     """Conventions under which this case passes."""
+    assumed: dict[str, str | float] = field(default_factory=dict)
+    """Those that mend an earlier failure, and under which this one was found."""
+    script: str = ""
+    is_reproduced: bool = False
+    """From `kernproof table`: the failure as a script without kernproof, and whether that was seen to show it."""
 
     def lines(self) -> list[tuple[str, str]]:
         """Labelled lines for a person."""
@@ -77,6 +82,8 @@ class CheckRow:
     """It passed, but `left_out` is not empty."""
     done_by: str = ""
     """Under --strict: "kernel", "torch", "kernel and torch" or "neither"."""
+    declared: list[str] = field(default_factory=list)
+    """From `kernproof table`: the kernel's declaration, as flags."""
 
     @property
     def failures(self) -> list[Failure]:

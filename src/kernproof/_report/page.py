@@ -17,15 +17,14 @@ _MAX_AXES = 64
 _WORST_FIRST = ("crash", "fail", "inconclusive", "known", "pass", "unsupported")
 
 
+def templates() -> Environment:
+    loader = PackageLoader("kernproof._report")
+    return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+
+
 def render(runs: Mapping[str, Run], problems: Sequence[str] = ()) -> str:
     """`runs` are by the name to show for each. `problems` say why they are not the whole story."""
-    templates = Environment(
-        loader=PackageLoader("kernproof._report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    template = templates().get_template("report.html")
     checks = [(name, row) for name, run in runs.items() for row in run.checks]
     cells: dict[tuple[str, str, str], list[tuple[int, CheckRow]]] = {}
     for number, (name, row) in sorted(enumerate(checks), key=lambda each: _WORST_FIRST.index(each[1][1].status)):
@@ -35,7 +34,7 @@ def render(runs: Mapping[str, Run], problems: Sequence[str] = ()) -> str:
         for name, run in runs.items()
         for (op, case), rows in groupby(run.timings, key=lambda row: (row.op, row.case))
     ]
-    return templates.get_template("report.html").render(
+    return template.render(
         runs=runs,
         problems=[*problems, *(gap for run in runs.values() for gap in run.gaps())],
         checks=checks,
