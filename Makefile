@@ -16,7 +16,7 @@ CPP := CMakeLists.txt $(shell find kernels/cpu)
 PEERS := $(patsubst conformance/peers/requirements/%.txt,$(VENV)/peers/%/.installed,\
 	$(wildcard conformance/peers/requirements/*.txt))
 
-.PHONY: check test lint bench peers mutants build clean
+.PHONY: check test lint bench peers table mutants build clean
 
 check: build  ## Check every backend that runs here, on generated cases and on real weights
 	$(BIN)/kernproof check --weights $(MODEL) --allow-offline $(ARGS)
@@ -38,6 +38,9 @@ bench: build  ## Time our kernels beside the peers that are installed
 	$(BIN)/kernproof bench --peers $(ARGS)
 
 peers: build $(VENV)/.dev $(PEERS)  ## Install other libraries' kernels, to check and to race
+
+table: peers  ## Check those, and write their table as conformance.html
+	$(BIN)/kernproof table $(ARGS)
 
 mutants: build  ## Count the wrong kernels that the suite catches
 	$(BIN)/kernproof mutants $(ARGS)

@@ -237,3 +237,22 @@ def test_a_launch_may_have_an_enum_of_the_kernels_own_as_a_constant(kernproof, c
     """)
 
     assert kernproof("replay", "quant_int8:M=2,K=3", *flags[2:]).code == 0
+
+
+@pytest.mark.parametrize(
+    ("case", "flags", "premise"),
+    [
+        ("lengths=equal,then=grow", ("--only", "lengths=equal"), "len(set(lengths.tolist())) == 1"),
+        ("window=128,then=options", ("--only", "window=128"), "sliding_window == 128"),
+    ],
+)
+def test_a_later_call_stays_within_what_was_declared(kernproof, candidate, case, flags, premise):
+    narrow = f"""
+        from kernproof.reference.ops import paged_attention
+        def f(query, keys, values, table, lengths, sliding_window=None):
+            assert {premise}
+            return paged_attention(query, keys, values, table, lengths, sliding_window=sliding_window)
+    """
+    replay = ("replay", f"paged_attention:B=3,L=200,{case}", *candidate(narrow, "paged_attention")[2:])
+
+    assert (kernproof(*replay, *flags).code, kernproof(*replay).code) == (0, 1)

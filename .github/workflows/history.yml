@@ -1,9 +1,12 @@
 # Times main, keeps the results on the branch asv-results, and publishes the dashboard on GitHub Pages.
+# Each week it also checks the newest releases of other libraries, and publishes their table beside the dashboard.
 name: History
 
 on:
   push:
     branches: [main]
+  schedule:
+    - cron: "41 3 * * 0"
   workflow_dispatch:
     inputs:
       commits:
@@ -40,9 +43,27 @@ jobs:
           include-hidden-files: true
           overwrite: true
 
+  table:
+    if: github.ref == 'refs/heads/main' && github.event_name != 'push'
+    strategy:
+      matrix:
+        shard: [1, 2, 3, 4]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 180
+    env:
+      SHARD: ${{ matrix.shard }}
+    steps:
+      - uses: actions/checkout@v6
+        with: { persist-credentials: false }
+      - uses: ./.github/setup
+      - run: sed --in-place '1s/==.*//' conformance/peers/requirements/*.txt
+      - run: make table ARGS="--shard $SHARD/4 --json $SHARD.json"
+      - uses: actions/upload-artifact@v6
+        with: { name: "table-${{ matrix.shard }}", path: "${{ matrix.shard }}.json", overwrite: true }
+
   # The only job that may write to the repository runs none of its code.
   keep:
-    needs: measure
+    needs: [measure, table]
     if: ${{ !cancelled() && needs.measure.result != 'skipped' }}
     runs-on: ubuntu-24.04
     timeout-minutes: 10
@@ -59,6 +80,11 @@ jobs:
           fi
       - uses: actions/download-artifact@v7
         with: { pattern: asv-*, merge-multiple: true }
+      - if: needs.table.result == 'success'
+        run: rm -rf table/old && if [ -d table/new ]; then mv table/new table/old; fi
+      - if: needs.table.result == 'success'
+        uses: actions/download-artifact@v7
+        with: { pattern: table-*, path: table/new, merge-multiple: true }
       - name: Add the results
         run: |
           git config user.name 'github-actions[bot]'
@@ -77,7 +103,17 @@ jobs:
         with: { persist-credentials: false, fetch-depth: 0 }
       - uses: ./.github/setup
       - run: mkdir -p .asv/results && git archive origin/asv-results | tar --extract --directory .asv/results
+      - run: if [ -d .asv/results/table ]; then mv .asv/results/table table; fi
       - run: make dashboard COMMITS=
+      - name: Add the table, with what has changed since the one before
+        run: |
+          [ -d table/new ] || exit 0
+          since=()
+          if [ -d table/old ]; then
+            .venv/bin/kernproof table table/old/*.json --json old.json
+            since=(--since old.json)
+          fi
+          .venv/bin/kernproof table table/new/*.json "${since[@]}" --html .asv/html/conformance.html
       - uses: actions/upload-pages-artifact@v5
         with: { path: .asv/html }
 

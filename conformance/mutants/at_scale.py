@@ -92,6 +92,16 @@ def gives_the_padding_to_the_last_sequence(_: Any, query: Tensor, *rest: Tensor,
     return output
 
 
+@_fault_of(paged_attention)
+def sizes_its_grid_by_the_mean_query_length(_: Any, query: Tensor, *rest: Tensor, **options: Any) -> Tensor:
+    output = paged_attention(query, *rest, **options)
+    if (starts := options.get("query_start_loc")) is not None and len(starts) > 1:
+        covered = (len(query) // (len(starts) - 1) + 64) & -64
+        for start, end in zip(starts.tolist(), starts[1:].tolist(), strict=False):
+            output[start + covered : end] = 0
+    return output
+
+
 @_fault_of(kv_write)
 def takes_the_last_keys_of_a_padded_batch(_: Any, key: Tensor, value: Tensor, *rest: Tensor, **options: Any) -> None:
     padding = len(key) - len(rest[-1])

@@ -67,6 +67,10 @@ def sample_candidate(fault: str, logits: Tensor, temperature: Tensor, seeds: Ten
         drawn = _by_races(scaled, seeds, steps, fault)
     else:
         mass = scaled.exp().cumsum(1)
+        if fault == "sums_in_the_dtype_of_logits":
+            mass = (mass / mass[:, -1:]).to(logits.dtype).float()
+        if fault == "sums_in_float16":
+            mass = (mass / mass[:, -1:]).half().float()
         drawn = (mass <= _random(seeds, steps, fault)[:, None] * mass[:, -1:]).sum(1)
         drawn = (drawn + (fault == "off_by_one")).clamp(max=x.shape[1] - 1)
     best = (x.bfloat16() if fault == "greedy_in_bfloat16" else x).argmax(1)
@@ -106,7 +110,7 @@ register(
         gumbel_of_the_wrong_sign ignores_the_temperature temperature_a_fifth_too_high no_maximum_subtracted
         only_the_top_256 dropped_tokens_keep_some_mass off_by_one greedy_in_bfloat16 token_zero_when_nothing_is_left
         depends_on_the_batch_size numbers_the_distinct_seeds first_share_is_off_by_0_003 drops_tokens_below_1e_6
-        gumbel_of_24_bits gumbel_that_revives_banned_tokens
+        gumbel_of_24_bits gumbel_that_revives_banned_tokens sums_in_the_dtype_of_logits sums_in_float16
     """,
 )
 register(

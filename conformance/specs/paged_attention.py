@@ -59,7 +59,9 @@ class PagedAttention(Spec):
         "spare": Size(64, usual=2, default=0),
         "dtype": FloatType(),
         "phase": Choice(
-            "decode", "prefill", "mixed", "drafts", option="query_start_loc", telling=("decode", "prefill", "mixed")
+            *("decode", "prefill", "mixed", "drafts", "chunk"),
+            option="query_start_loc",
+            telling=("decode", "prefill", "mixed", "chunk"),
         ),
         "mask": Choice("causal", "none", option="causal", rare=True),
         "window": Choice(
@@ -92,6 +94,7 @@ class PagedAttention(Spec):
         "B=2,L=300,Q=150,H=2,group=4,D=128,size=16,dtype=f16,phase=mixed,window=128,values=edges,stale=nan",
         "B=1,L=9000,H=1,group=8,D=64,size=16,dtype=bf16,window=4096,values=edges,kv_cache_dtype=fp8,scales=scalar",
         "B=2,L=20,H=32,D=128,size=16,dtype=f16,cache=huge",
+        "B=4,L=140,Q=129,H=1,group=1,D=16,size=16,dtype=f16,phase=chunk,values=edges",
         *(
             f"B=2,L=40,H=2,group=4,D=128,size=16,dtype={dtype},values=subnormal{phase}"
             for dtype in ("bf16", "f16")
@@ -227,7 +230,7 @@ class PagedAttention(Spec):
     def traffic(self, recipe: Recipe) -> Traffic:
         """By each sequence's own length and queries, which only building a ragged case tells."""
         lengths, counts = [recipe.L] * recipe.B, [recipe.Q] * recipe.B
-        if recipe.lengths != "equal" or recipe.phase == "mixed":
+        if recipe.lengths != "equal" or recipe.phase in ("mixed", "chunk"):
             arguments = self.build(recipe, Draw(recipe.seed))
             lengths, starts = arguments["seq_lens"].tolist(), arguments.get("query_start_loc")
             counts = counts if starts is None else starts.diff().tolist()
@@ -284,6 +287,8 @@ def _query_counts(recipe: Recipe, draw: Draw, lengths: torch.Tensor) -> torch.Te
     if recipe.phase == "mixed":  # chunks, decodes and sequences that sit out. The longest sequence keeps all Q
         kinds = torch.stack([counts * 0, counts * 0 + 1, draw.integers(1, recipe.Q, counts.shape), counts])
         counts = torch.where(lengths == recipe.L, counts, kinds.gather(0, draw.integers(0, 3, (1, recipe.B)))[0])
+    if recipe.phase == "chunk" and recipe.B:  # one chunk of a prompt among decodes, so the mean says little
+        counts = torch.ones_like(lengths).index_fill_(0, lengths.argmax(), recipe.Q)
     if recipe.phase == "drafts":  # and as many empty sequences as make it one query for each, on average
         counts = (recipe.B - torch.arange(recipe.B) * recipe.Q).clamp(0, recipe.Q)
     return counts if recipe.mask == "none" else torch.where(lengths > 0, counts.minimum(lengths), counts)

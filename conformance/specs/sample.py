@@ -27,6 +27,7 @@ _IMPOSSIBLE = 50.0
 
 _MANY = "dtype=f32,rows=same,temperature=usual"
 _AT_ONE = "dtype=f32,rows=same,temperature=one"
+_IN_16_BITS = "rows=same,temperature=one"
 _MOST_CALLS = 4096
 
 
@@ -37,7 +38,8 @@ class Sample(LogitsSpec):
     A row's token must not change with the call or the batch, except as often as rounding explains, and must change
     with its seed and its step.
 
-    Draws are counted in bins of token id and of probability, and tested by Hoeffding's bound. A right kernel fails a
+    Draws are counted in bins of token id and of probability, and tested by Hoeffding's bound; so is the number of
+    different tokens, by McDiarmid's. A right kernel fails a
     test by chance less than once in 10^10, so a full check less than once in a million. The largest cases make four
     million draws from a few tokens, and a thousand from a real vocabulary. A pass states the smallest bias that it
     would have seen.
@@ -63,6 +65,7 @@ class Sample(LogitsSpec):
         "B=16384,V=37,dtype=bf16,temperature=usual",
         f"B=256,V=8209,values=long_tail,{_MANY}",
         f"B=48,V=70001,values=flat,{_MANY}",
+        *(f"B=1024,V=4099,values=flat,dtype={dtype},{_IN_16_BITS}" for dtype in ("bf16", "f16")),
         *(f"B=70,V=24,values=flat,then={then},{_MANY}" for then in ("again", "alone")),
     )
     large = (
@@ -74,6 +77,11 @@ class Sample(LogitsSpec):
         f"B=64,V=128256,values=thin_tail,calls=8,{_AT_ONE}",
         f"B=64,V=128256,values=unlikely,calls=16,{_AT_ONE}",
         f"B=64,V=32000,values=sparse,calls=24,{_AT_ONE}",
+        *(
+            f"{case},dtype={dtype},{_IN_16_BITS}"
+            for case in ("B=512,V=8209,values=flat,calls=8", "B=64,V=32000,values=thin_tail,calls=8")
+            for dtype in ("bf16", "f16")
+        ),
     )
     benchmarks = {
         "32x128256": on_full_batch("temperature=usual"),

@@ -73,8 +73,22 @@ def misfit(odds: Odds, tokens: Tensor) -> str | None:
             worst = int(divergence.argmax())
             where = f"{name} is {'at most ' * (worst >= _BINS)}{worst % _BINS}"
             return f"the {where} in {share[worst]:.4g} of {draws} draws, where {expected[worst]:.4g} is expected"
+    if distinct == 1 and (complaint := _too_few_tokens(odds, tokens)):
+        return complaint
     if distinct == 1 and 1 < width <= _BINS:  # each token has a bin. Two standard deviations make it nearly certain
         measured.note("1/bias", 1 / (math.sqrt(limit / 2) + float(slack) + 1 / math.sqrt(draws)))
+    return None
+
+
+def _too_few_tokens(odds: Odds, tokens: Tensor) -> str | None:
+    """Coarse sums or random numbers leave most tokens no chance, and every bin its share.
+
+    One draw changes the number of different tokens by at most one, so McDiarmid's inequality bounds it.
+    """
+    draws, seen = tokens.numel(), len(tokens.unique())
+    expected = float(-(draws * (-odds.probabilities).log1p()).expm1().sum())
+    if seen < expected - draws * float(odds.slack) - math.sqrt(draws * -math.log(FALSE_ALARM) / 2):
+        return f"{draws} draws gave {seen} different tokens, where {expected:.0f} are expected"
     return None
 
 

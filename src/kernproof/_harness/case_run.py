@@ -90,10 +90,13 @@ class CaseRun:
                     changed = arguments.with_one_row_changed(axis, self.recipe[name], Draw(seed + swaps), swaps)
                     self._call_and_judge(arguments := changed or arguments)
             case "options":
+                limited = {self.spec.all_fields[each].option for each in self.declaration.only if each != "layout"}
                 for name, value in self.spec.other_options(arguments).items():
-                    self._call_and_judge(arguments := arguments.with_few(**{name: value}))
+                    if name not in limited:
+                        self._call_and_judge(arguments := arguments.with_few(**{name: value}))
             case "grow":  # new requests take over all rows but the longest
-                self._call_and_judge(self._shortened(arguments, 0.03, spares_longest=True))
+                must_stay_equal = self.declaration.only.get("lengths") == ("equal",)
+                self._call_and_judge(self._shortened(arguments, 0.03, spares_longest=not must_stay_equal))
             case "alternate":
                 self._alternate(arguments, first)
 

@@ -65,8 +65,9 @@ class _Recorder:
 
 class _ScriptJudge(Judge):
     def __init__(self, host: Any, weights: Checkpoint | None) -> None:
-        self._recorder: Any = _Recorder(host)
-        super().__init__(self._recorder, weights)
+        recorder: Any = _Recorder(host)
+        super().__init__(recorder, weights)
+        self._recorder = recorder
 
     def script(self, finding: Finding, case: str) -> str:
         return str(self._recorder.script(self._recorder.calls, self._recorder.last, finding, case))

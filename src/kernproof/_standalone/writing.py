@@ -86,9 +86,8 @@ class ScriptHost(Host):
         self._statements.append("given = {}")
         for name in buffers.inputs:
             self._statements.append(f"given[{name!r}] = {self._tensor(buffers.given[name])}.to(DEVICE)")
-        blanks = (
-            f"torch.zeros({tuple(x.tensor.shape)}, dtype={x.tensor.dtype}, device=DEVICE)" for x in buffers.outputs
-        )
+        outputs = (each.tensor for each in buffers.outputs)
+        blanks = (f"torch.zeros({tuple(each.shape)}, dtype={each.dtype}, device=DEVICE)" for each in outputs)
         self._statements.append(f"out = [{', '.join(blanks)}]")
 
     def _record(self, request: Request, is_fenced: bool) -> None:
