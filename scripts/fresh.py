@@ -52,7 +52,7 @@ def main() -> None:
         def succeeds(program: str, *words: str) -> bool:
             print(f"\n$ {shlex.join([program, *words])}", flush=True)
             code = subprocess.run([home / "venv/bin" / program, *words], cwd=home, env=environment).returncode
-            return code == (1 if any(word.endswith(":first_draft") for word in words) else 0)
+            return code == (1 if any(word.endswith((":first_draft", ":padded")) for word in words) else 0)
 
         if not succeeds("pip", "install", "--quiet", str(options.wheel.resolve()), *pins):
             sys.exit(f"The {options.versions} dependencies cannot be installed together")

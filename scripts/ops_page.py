@@ -9,16 +9,18 @@ from kernproof._backends.kernel import expected_signature
 from kernproof._harness.spec import Spec
 from kernproof._schema import Convention
 from kernproof._schema.conventions import Setting
+from kernproof.conformance.arguments import described
 from kernproof.conformance.specs import spec_of
 from kernproof.reference.formulas import all_ops
 
 INTRODUCTION = """\
 # The ops
 
-<!-- Written by `make docs`. To change it, edit the docstring of an op's formula or spec. -->
+<!-- Written by `make docs`. To change it, edit the docstring of an op's formula or spec, or arguments.toml. -->
 
-Each op is in `kernproof.ops`, and its plain torch form in `kernproof.reference.ops`. Unless an op says otherwise,
-floats are float32, float16 or bfloat16, indices are int32 or int64, and tensors have any strides.
+Each op is in `kernproof.ops`, and its plain torch form in `kernproof.reference.ops`. A `float` tensor is float32,
+float16 or bfloat16, and any tensor may have any strides. A weight stays the same from one step of a model to the next,
+so it can be [packed](matrix-products.md#packed-weights).
 
 The text under a signature says what the reference does. The contract says what a kernel must do, in the terms of
 [what "right" means](contracts.md). The first setting of a convention is the default.
@@ -34,10 +36,10 @@ def section(spec: Spec) -> Iterator[str]:
     yield f"## {spec.name}"
     yield f"```\n{expected_signature(spec.op)}\n```"
     yield escaped(getdoc(spec.op.formula) or "")
+    rows = (f"| `{each.name}` | {escaped(each.type)} | {escaped(each.meaning)} |" for each in described(spec.op))
+    yield "\n".join(["| Name | Type | Meaning |", "|---|---|---|", *rows])
     contract = re.sub(r"scales\sand\scodes", r"[\g<0>](contracts.md#scales-and-codes)", escaped(spec.contract))
     yield f"**Contract.** {contract}"
-    if spec.op.weights:
-        yield f"Its weights: {', '.join(f'`{name}`' for name in spec.op.weights)}."
     if spec.op.conventions:
         rows = (
             f"| `{each.name}` | {settings(each)} | {escaped(each.meaning)} |" for each in spec.op.conventions.values()

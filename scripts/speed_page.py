@@ -42,7 +42,7 @@ def table(backend: str, timings: list[BenchRow]) -> str:
     )
     (summary,) = (each.partition(": ")[2] for each in summarize(timings) if each.startswith(f"{backend}:"))
     lines = [line(row, peers, index == 0 or rows[index - 1].op != row.op) for index, row in enumerate(rows)]
-    heading = ["| Op | Case | Time | Fastest peer | Ratio | Target | Share of the limit |", "|---" * 7 + "|"]
+    heading = ["| Op | Case | Time | Fastest peer | Ratio | Target | Share of the roofline |", "|---" * 7 + "|"]
     return "\n".join([f"{summary[0].upper()}{summary[1:]}.", "", *heading, *lines])
 
 

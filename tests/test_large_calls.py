@@ -1,4 +1,4 @@
-"""In large calls the C++ kernels write past the caches. The conformance cases stay below that size, to be quick."""
+"""In large calls the C++ kernels use non-temporal stores. The conformance cases stay below that size, to be quick."""
 
 import copy
 

@@ -56,7 +56,11 @@ jobs:
       - uses: actions/checkout@v6
         with: { persist-credentials: false }
       - uses: ./.github/setup
-      - run: sed --in-place '1s/==.*//' conformance/peers/requirements/*.txt
+      - name: Unpin each library, and not what it imports
+        run: |
+          for file in conformance/peers/requirements/*.txt; do
+            sed --in-place "/$(basename "$file" .txt)\(-python\)\?==/s/==.*//" "$file"
+          done
       - run: make table ARGS="--shard $SHARD/4 --json $SHARD.json"
       - uses: actions/upload-artifact@v6
         with: { name: "table-${{ matrix.shard }}", path: "${{ matrix.shard }}.json", overwrite: true }

@@ -10,6 +10,7 @@ from kernproof._harness.candidates import backend_candidate
 from kernproof._harness.fields import Choice, Size
 from kernproof._harness.runner import Limits, Runner
 from kernproof._report.terminal import plain, say, table
+from kernproof.conformance.arguments import described
 from kernproof.conformance.specs import spec_of
 
 
@@ -41,6 +42,9 @@ def _describe(name: str) -> None:
     say(f"\n{expected_signature(spec.op)}", "bold")
     for line in f"{getdoc(spec.op.formula)}\n\nContract: {spec.contract}".splitlines():
         say(f"  {line}")
+    say("\nArguments and results:", "bold")
+    for argument in described(spec.op):
+        say(f"  {argument.name}: {'. '.join(filter(None, argument[1:]))}")
     say("\nConventions (the first setting is the reference's):" if spec.op.conventions else "\nNo conventions.", "bold")
     for each in spec.op.conventions.values():
         settings = [f"{setting:g}" if isinstance(setting, float) else setting for setting in each.settings]
