@@ -17,7 +17,15 @@ KERNPROOF_INLINE U32 e2m1_magnitude(F32 magnitude, float boost) {
 // kLanes bytes of codes, from the elements that start at `start`.
 template <class Format, int Block, class T>
 KERNPROOF_INLINE I32 encode_bytes(const T* from, int start, const float* inverses, float boost) {
-  if constexpr (std::is_same_v<Format, E2M1>) {
+  if constexpr (std::is_same_v<Format, E2M1> && std::is_same_v<T, BFloat16>) {
+    // Both signs, and then both nibbles, take one step in the 16-bit lanes that the elements came in.
+    const F32 inverse = for_pairs<Block>(inverses, start);
+    const U32 words = read_unaligned<U32>(from + start), magnitudes = words & 0x7FFF7FFF;
+    const U16 low = U16(e2m1_magnitude(F32(magnitudes << 16) * inverse, boost));
+    const U16 high = U16(e2m1_magnitude(F32(words & 0x7FFF0000) * inverse, boost) << 16);
+    const U16 nibbles = shuffle<[](int i) { return i + i % 2 * 2 * kLanes; }>(low, high);
+    return multiply_words(I16(nibbles) | (I16(words) >> 12 & I16(splat(int32_t(0xFFF80008)))), I16(splat(0x00100001)));
+  } else if constexpr (std::is_same_v<Format, E2M1>) {
     const F32 inverse = for_pairs<Block>(inverses, start);
     const auto [low, high] = load_pairs(from + start);
     const U32 both = e2m1_magnitude(abs(low) * inverse, boost) | e2m1_magnitude(abs(high) * inverse, boost) << 4;

@@ -1,9 +1,6 @@
 """Which part of a checkpoint's tensor a rank holds, and the copy that puts it there."""
 
-import math
-import mmap
 from collections.abc import Hashable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +8,10 @@ import torch
 from torch import nn
 
 from kernproof._schema import FLOATS
+from kernproof._schema.huge_pages import empty_on_huge_pages
 from kernproof.reference.formulas.copies import CODES
 
 _OP_DTYPES = [{first, second} for first in FLOATS for second in FLOATS] + [{each} for each in CODES]
-_WORTH_A_MAPPING = 2**18
 _WIDE_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _WIDE_INTEGERS = (torch.int64, torch.int32)
 
@@ -68,23 +65,9 @@ def set_weight_attrs(weight: torch.Tensor, attributes: dict[str, Any]) -> None:
 
 def new_parameter(shape: Sequence[int], dtype: torch.dtype, **attributes: Any) -> nn.Parameter:
     """Left unwritten, so that its memory is first touched by the loader."""
-    parameter = nn.Parameter(_unwritten(tuple(shape), dtype), requires_grad=False)
+    parameter = nn.Parameter(empty_on_huge_pages(tuple(shape), dtype), requires_grad=False)
     set_weight_attrs(parameter, attributes)
     return parameter
-
-
-def _unwritten(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """On huge pages where Linux has them: faulting small ones in takes longer than all the rest of loading.
-
-    Neighbouring mappings merge, so parameters smaller than a huge page share one.
-    """
-    size = math.prod(shape) * dtype.itemsize
-    if size >= _WORTH_A_MAPPING and hasattr(mmap, "MADV_HUGEPAGE") and torch.empty(0).is_cpu:
-        with suppress(OSError, OverflowError):
-            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            pages.madvise(mmap.MADV_HUGEPAGE)
-            return torch.frombuffer(pages, dtype=dtype).view(shape).detach()
-    return torch.empty(shape, dtype=dtype)
 
 
 def check_loadable(weight: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from kernproof._errors import ArgumentError
 from kernproof._schema.arguments import Call, require_dense
+from kernproof._schema.huge_pages import empty_on_huge_pages
 from kernproof._schema.op import Op
 from kernproof._schema.overlap import byte_span
 from kernproof._schema.plan import address_of
@@ -36,8 +37,7 @@ class Packed(torch.nn.Module):
         self._others = tuple(name for name in op.required if name not in given)
         self._names: tuple[str, ...] = ()
         packed = layout and layout.pack(given)
-        copies = {name: _copy(value) for name, value in given.items() if name not in (packed or ())}
-        self._hold(copies | (packed or {}), layout if packed else None)
+        self._hold({name: _copy(value) for name, value in (given | (packed or {})).items()}, layout if packed else None)
 
     def _hold(self, values: Weights, layout: Layout | None) -> None:
         for name in self._names:
@@ -82,7 +82,10 @@ class Packed(torch.nn.Module):
 
 
 def _copy(value: Any) -> Any:
-    return value.clone(memory_format=torch.contiguous_format) if torch.is_tensor(value) else value
+    if not torch.is_tensor(value):
+        return value
+    with torch.device(value.device):
+        return empty_on_huge_pages(tuple(value.shape), value.dtype).copy_(value)
 
 
 def checked_weights(op: Op, given: Mapping[str, Any]) -> tuple[Weights, torch.device]:
