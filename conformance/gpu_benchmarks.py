@@ -1,6 +1,7 @@
 """The cases that are timed on a GPU, by op and name. Sizes are those of Llama 3 8B, and for experts Qwen3 30B-A3B."""
 
 _ACTIVATIONS = "M=8192,K=4096,dtype=bf16"
+_GATED = "M=8192,N=4096,dtype=bf16"
 _HEADS = "H=8,D=128,size=16,dtype=bf16"
 _ATTENTION = f"{_HEADS},group=4,lengths=equal,index=int32"
 _FROM_QKV = f"T=32768,{_HEADS},key.layout=spaced,value.layout=spaced"
@@ -27,6 +28,14 @@ GPU_BENCHMARKS: dict[str, dict[str, str]] = {
     "quant_mx": {"8192x4096": _ACTIVATIONS},
     "fake_quant": {"8192x4096": _ACTIVATIONS},
     "dequant": {"8192x4096": _ACTIVATIONS},
+    "rms_norm": {"8192x4096": _ACTIVATIONS},
+    "fused_add_rms_norm": {"8192x4096": _ACTIVATIONS},
+    "rms_norm_quant": {"8192x4096": _ACTIVATIONS},
+    "act_and_mul": {"8192x4096": _GATED},
+    "act_and_mul_quant": {"8192x4096-groups": f"{_GATED},group_size=128"},
+    "rotary_embedding": {"8192x40x128": "T=8192,H=32,G=8,D=128,P=2048,dtype=bf16,positions=run"},
+    "moe_route": {f"{T}x128": f"T={T},E=128,K=8,dtype=bf16" for T in (16, 4096)},
+    "moe_align": {f"{T}x128-experts": f"T={T},K=8,E=128,block_size=64" for T in (16, 4096)},
     "repack_int4": {"14336x4096-gptq": "N=14336,K=4096,source=gptq"},
     "load_shard": {"14336x4096": "N=14336,K=4096,dtype=bf16,source=bf16"},
     "scatter_embeddings": {"8192x4096": "T=8192,H=4096,dtype=bf16,source=bf16,mask=images"},

@@ -36,12 +36,15 @@ SERVED = {
     "mm_w4a8": [f"{line},group_size=128" for line in DECODE_AND_PREFILL],
     "top_k_top_p": ["B=1,V=128256"],
     "fused_moe": [f"H=256,I=256,E=8,K=2,dtype=bf16,{each}" for each in ("T=512", "T=16,experts=int4,group_size=128")],
+    **{op: ["M=16,K=4096,dtype=bf16"] for op in ("rms_norm", "fused_add_rms_norm", "rms_norm_quant")},
+    **{op: ["M=16,N=4096,dtype=bf16"] for op in ("act_and_mul", "act_and_mul_quant")},
+    "rotary_embedding": ["T=16,H=32,G=8,D=128,P=16,dtype=bf16"],
     "fake_quant": ["M=16,K=4096,dtype=bf16,format=nvfp4"],
     "load_shard": ["N=64,K=4096,dtype=bf16,source=bf16"],
     "scatter_embeddings": ["T=64,H=4096,dtype=bf16,source=bf16"],
 }
 ON_TENSOR_CORES = {"_attend", "_int8_product", "_w4a8_product", "_float_product", "_experts", "_shrink", "_expand"}
-GATHERS = {"_ban_bad_words", "_apply_penalties", "_repack", "_plan_routes"}
+GATHERS = {"_ban_bad_words", "_apply_penalties", "_repack", "_plan_routes", "_lay_out_blocks"}
 LARGE_PRODUCTS = {"sm_90": "wgmma", "sm_100": "tcgen05"}
 
 
@@ -152,6 +155,7 @@ def test_a_launcher_that_waits_is_noticed(monkeypatch, wait):
         "kv_gather:B=2,L=9,H=2,D=20,size=4,kv_cache_dtype=fp8,values=bits",
         "paged_attention:B=2,L=300,H=1,group=3,D=20,size=4,kv_cache_dtype=fp8_e5m2,values=edges,stale=nan",
         "fused_moe:T=17,H=32,I=32,E=2,K=2,dtype=bf16,experts=fp8",
+        "fused_moe:T=3,H=64,I=32,E=2,K=2,dtype=bf16,fp4=nvfp4,input_format=e4m3fn",
     ],
 )
 def test_each_targets_own_tiles_and_casts_are_right(line, target):

@@ -1,5 +1,7 @@
 """The reference of fused_moe against transformers, and the edges of its signature."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -36,6 +38,22 @@ def test_int4_experts_are_those_of_quant_int4():
     torch.testing.assert_close(got, reference.fused_moe(x, *plain, weights, ids))
 
 
+@pytest.mark.parametrize("group_size", [None, 8])
+@pytest.mark.parametrize("format", ["int8", "e4m3fn"])
+def test_quantized_inputs_are_those_of_two_w8a8_products(format, group_size):
+    x, *experts, weights, ids = arguments()
+    quantize = partial(reference.quant_int8 if format == "int8" else reference.quant_fp8, group_size=group_size)
+    (w13, s13), (w2, s2) = ([each.unflatten(0, (3, -1)) for each in quantize(of.flatten(0, 1))] for of in experts)
+
+    def product(rows, codes, scales):
+        return reference.dequant(*quantize(rows)) @ reference.dequant(codes, scales).T
+
+    every = torch.stack([product(reference.act_and_mul(product(x, w13[e], s13[e])), w2[e], s2[e]) for e in range(3)])
+    expected = (every[ids, torch.arange(len(x))[:, None]] * weights[..., None]).sum(1)
+    options = {"w13_scale": s13, "w2_scale": s2, "input_format": format, "group_inputs": bool(group_size)}
+    torch.testing.assert_close(reference.fused_moe(x, w13, w2, weights, ids, **options), expected)
+
+
 @pytest.mark.parametrize("empty", ["T", "H", "width", "E", "K"])
 def test_an_empty_axis_gives_zeros(ops, empty):
     given = arguments(**{empty: 0})
@@ -47,6 +65,10 @@ def test_a_layer_runs_on_the_kernels():
 
 
 CODES = {1: torch.zeros(3, 32, 32, dtype=torch.int8), 2: torch.zeros(3, 32, 16, dtype=torch.int8)}
+NIBBLES = {index: codes[..., ::2].to(torch.uint8) for index, codes in CODES.items()}
+BLOCK_SCALES = {
+    f"{name}_scale": torch.ones(3, 32, count).to(torch.float8_e4m3fn) for name, count in (("w13", 2), ("w2", 1))
+}
 
 
 @pytest.mark.parametrize(
@@ -60,6 +82,10 @@ CODES = {1: torch.zeros(3, 32, 32, dtype=torch.int8), 2: torch.zeros(3, 32, 16, 
         (CODES, {"w13_scale": torch.ones(3, 32, 5), "w2_scale": torch.ones(3, 32, 1)}, "do not divide the width 32"),
         (CODES, {"w13_scale": torch.ones(3, 1, 1), "w2_scale": torch.ones(3, 1, 1)}, "w13_scale must have shape"),
         ({}, {"w2_scale": torch.ones(3, 32, 1)}, "plain experts take no w2_scale"),
+        ({}, {"input_format": "int8"}, "plain experts take no input_format"),
+        ({}, {"group_inputs": True}, "group_inputs needs an input_format"),
+        (NIBBLES, BLOCK_SCALES, "NVFP4 experts, and no others, need w13_global_scale"),
+        (NIBBLES, {name: each.view(torch.float8_e8m0fnu) for name, each in BLOCK_SCALES.items()}, "for each 32 of"),
         ({}, {"activation": "relu"}, "activation must be one of"),
     ],
 )

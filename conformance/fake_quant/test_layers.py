@@ -36,13 +36,16 @@ def test_a_linear_layer_agrees_with_the_real_product(format, codes, product, dyn
     assert ((Block().o_proj(x) - real).abs() > bound).float().mean() > 0.9
 
 
-@pytest.mark.parametrize(("format", "group_size"), [("int8", None), ("fp8", None), ("int4", 32)])
+@pytest.mark.parametrize(
+    ("format", "group_size"), [("int8", None), ("fp8", None), ("int4", 32), ("mxfp4", None), ("nvfp4", None)]
+)
 def test_the_moe_product_uses_the_quantized_weights(format, group_size):
     layer, real, x, logits = Block().experts, Block().experts, tokens(), uniform(24, EXPERTS)
     real.quant_method = layers.WeightOnlyFusedMoEMethod(format, group_size)
     layers.process_weights_after_loading(real)
     plain, expected = layer(x, logits)[1], real(x, logits)[1]
-    config = {"*weight_quantizer": {"format": format, "granularity": group_size or "channel"}}
+    grouping = {} if format.endswith("fp4") else {"granularity": group_size or "channel"}
+    config = {"*weight_quantizer": {"format": format, **grouping}}
     torch.testing.assert_close(quantize(layer, config)(x, logits)[1], expected)
     assert (plain - expected).abs().max() > 1e-3
     with pytest.raises(QuantizerError, match="already quantized, by WeightOnlyFusedMoEMethod"):

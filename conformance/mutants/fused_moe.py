@@ -22,6 +22,18 @@ def _values(codes: Tensor) -> Tensor:
     return torch.stack([codes & 15, codes >> 4], dim=2).flatten(1).float() - 8
 
 
+def _e2m1(codes: Tensor) -> Tensor:
+    nibbles = (_values(codes) + 8).long()
+    return torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles % 8] * (1 - nibbles // 8 * 2)
+
+
+def _rounded(x: Tensor, format: str, groups: int) -> Tensor:
+    largest, grouped = 127 if format == "int8" else 448, x.unflatten(1, (groups, -1))
+    scales = (grouped.abs().amax(2, keepdim=True) / largest).clamp(min=2.0**-126)
+    steps = (grouped / scales).clamp(-largest, largest)
+    return ((steps.round() if format == "int8" else steps.to(torch.float8_e4m3fn).float()) * scales).flatten(1)
+
+
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     return x @ weight.T
 
@@ -34,17 +46,25 @@ class Steps:
     expert: Callable[[Tensor, int], Tensor] = lambda weights, index: weights[index]
     scales: Callable[[Tensor, int], Tensor] = lambda scales, index: scales[index]
     values: Callable[[Tensor], Tensor] = _values
+    fp4_values: Callable[[Tensor], Tensor] = _e2m1
+    global_scale: Callable[[Tensor, int], Tensor] = lambda scales, index: scales[index]
+    quantize_x: Callable[[Tensor, str, int], Tensor] = _rounded
+    quantize_hidden: Callable[[Tensor, str, int], Tensor] = _rounded
     first: Callable[[Tensor, Tensor], Tensor] = _product
     halves: Callable[[Tensor], Any] = lambda gate_up: gate_up.chunk(2, dim=1)
     activation: Callable[[str], Any] = ACTIVATIONS.__getitem__
     second: Callable[[Tensor, Tensor], Tensor] = _product
     add: Callable[[Tensor, Tensor, Tensor], Any] = lambda total, tokens, part: total.index_add_(0, tokens, part)
 
-    def weight(self, weights: Tensor, scales: Tensor | None, index: int, group_rows: int) -> Tensor:
-        values = self.values(self.expert(weights, index))
+    def weight(
+        self, weights: Tensor, scales: Tensor | None, index: int, group_rows: int, global_scales: Tensor | None
+    ) -> Tensor:
+        is_fp4 = scales is not None and scales.dtype != torch.float32
+        values = (self.fp4_values if is_fp4 else self.values)(self.expert(weights, index))
         if scales is None:
             return values
-        steps = self.scales(scales, index)[torch.arange(len(values)) // group_rows]
+        steps = self.scales(scales, index).float()[torch.arange(len(values)) // group_rows]
+        steps = steps if global_scales is None else steps * self.global_scale(global_scales, index)
         return values * steps.repeat_interleave(values.shape[1] // steps.shape[1], dim=1)
 
 
@@ -59,13 +79,24 @@ def _kernel(steps: Steps) -> Callable[..., Tensor]:
         w13_scale: Tensor | None = None,
         w2_scale: Tensor | None = None,
         group_rows: int = 1,
+        w13_global_scale: Tensor | None = None,
+        w2_global_scale: Tensor | None = None,
+        input_format: str | None = None,
+        group_inputs: bool = False,
     ) -> Tensor:
+        def quantized(step: Callable[[Tensor, str, int], Tensor], rows: Tensor, scales: Any) -> Tensor:
+            return step(rows, input_format, scales.shape[2] if group_inputs else 1) if input_format else rows
+
         weights, ids = steps.routing(topk_weights.float(), topk_ids.long(), len(w13))
         inputs, total = steps.inputs(x).float(), torch.zeros(x.shape)
         for expert in ids[ids >= 0].unique().tolist():
             tokens, choice = steps.rows((ids == expert).nonzero()).T
-            gate, up = steps.halves(steps.first(inputs[tokens], steps.weight(w13, w13_scale, expert, group_rows)))
-            part = steps.second(steps.activation(activation)(gate) * up, steps.weight(w2, w2_scale, expert, group_rows))
+            rows = quantized(steps.quantize_x, inputs[tokens], w13_scale)
+            gate, up = steps.halves(
+                steps.first(rows, steps.weight(w13, w13_scale, expert, group_rows, w13_global_scale))
+            )
+            hidden = quantized(steps.quantize_hidden, steps.activation(activation)(gate) * up, w2_scale)
+            part = steps.second(hidden, steps.weight(w2, w2_scale, expert, group_rows, w2_global_scale))
             steps.add(total, tokens, part * weights[tokens, choice, None])
         return total.to(x.dtype)
 
@@ -132,6 +163,19 @@ _FAULTS = {
     ),
     "scales_of_expert_zero": Steps(scales=lambda scales, index: scales[0]),
     "scale_of_the_first_group": Steps(scales=lambda scales, index: scales[index, :, :1]),
+    "fp4_is_read_as_int4": Steps(fp4_values=_values),
+    "fp4_has_no_subnormal": Steps(fp4_values=lambda codes: _e2m1(codes) * (_e2m1(codes).abs() > 0.5)),
+    "global_scale_of_expert_zero": Steps(global_scale=lambda scales, index: scales[0]),
+    "divides_by_the_global_scale": Steps(global_scale=lambda scales, index: 1 / scales[index]),
+    "flushes_subnormal_block_scales": Steps(
+        scales=lambda scales, index: slips.flushed(scales[index].float(), scales.dtype)
+    ),
+    "leaves_x_unquantized": Steps(quantize_x=lambda x, format, groups: x),
+    "leaves_hidden_values_unquantized": Steps(quantize_hidden=lambda x, format, groups: x),
+    "hidden_values_have_one_scale_a_row": Steps(quantize_hidden=lambda x, format, groups: _rounded(x, format, 1)),
+    "an_expert_s_tokens_share_a_scale": Steps(
+        quantize_x=lambda x, format, groups: _rounded(x.reshape(1, -1), format, 1).view(x.shape)
+    ),
     "high_nibble_first": Steps(
         values=lambda codes: _values(codes >> 4 | codes << 4 if codes.dtype == torch.uint8 else codes)
     ),

@@ -12,7 +12,8 @@ from torch.nn.functional import linear
 from kernproof._backends import declare
 from kernproof.conformance.peers import peer, translated
 from kernproof.conformance.peers.libraries import vllm_cpp
-from kernproof.reference.formulas.moe import ACTIVATIONS, expert_weight, gated, mix_experts
+from kernproof.reference.formulas.decoder.activations import gated
+from kernproof.reference.formulas.moe import ACTIVATIONS, expert_weight, mix_experts
 from kernproof.reference.torch_utils import canonicalize_singleton_dim_strides
 
 Arguments = dict[str, Any]
@@ -68,7 +69,8 @@ def _torch_loop(in_float32: bool) -> Callable[..., Any]:
         dtype, rows = torch.float32 if in_float32 else given["x"].dtype, given["group_rows"]
         return given | {
             name: [
-                expert_weight(given[name], given[f"{name}_scale"], at, rows).to(dtype) for at in range(len(given[name]))
+                expert_weight(given[name], given[f"{name}_scale"], at, rows, given[f"{name}_global_scale"]).to(dtype)
+                for at in range(len(given[name]))
             ]
             for name in ("w13", "w2")
         }
@@ -85,6 +87,8 @@ def _torch_loop(in_float32: bool) -> Callable[..., Any]:
         w13_scale: Tensor | None,
         w2_scale: Tensor | None,
         group_rows: int,
+        w13_global_scale: Tensor | None,
+        w2_global_scale: Tensor | None,
     ) -> Tensor:
         def expert(at: int, rows: Tensor) -> Tensor:
             return linear(gated(linear(rows, w13[at]), activation), w2[at])

@@ -98,9 +98,9 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _compiled(formula: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(formula: Callable[..., Any]) -> Callable[..., Any]:
     return declare(**getattr(formula, "kernproof", {}))(torch.compile(formula, dynamic=False))
 
 
 for _op, _formula in FORMULAS.items():
-    gpu_peer("torch.compile", _op, package="torch", timed_only=True)(partial(_compiled, _formula))
+    gpu_peer("torch.compile", _op, package="torch", timed_only=True)(partial(compiled, _formula))

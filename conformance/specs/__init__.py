@@ -5,6 +5,7 @@ from kernproof._harness.spec import spec_for
 from kernproof._schema import Op
 from kernproof.conformance.outside_ops import find_any_op
 from kernproof.conformance.specs import (
+    activations,
     apply_penalties,
     copies,
     dequant,
@@ -16,12 +17,16 @@ from kernproof.conformance.specs import (
     logits_truncation,
     lora,
     mm_w4a8,
+    moe_align,
+    moe_route,
+    norms,
     paged_attention,
     products,
     quant_asymmetric,
     quant_blocks,
     quant_symmetric,
     repack_int4,
+    rotary,
     sample,
     token_logprobs,
 )

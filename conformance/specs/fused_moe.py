@@ -24,16 +24,20 @@ from kernproof._harness import (
 from kernproof._schema import Call, Result
 from kernproof.conformance.specs import product_values
 from kernproof.conformance.specs.moe_bound import true_and_error
+from kernproof.reference.formats import E2M1, E4M3FN, E8M0, encode
 from kernproof.reference.formulas.moe import fused_moe
+from kernproof.reference.formulas.quant.nibbles import pack_nibbles
 
 _SPARSE_GATES = ("sparse", "saturated", "faint")
 _BYTES = {"int8": 1, "fp8": 1, "int4": 0.5}
+_FP4_BLOCKS = {"mxfp4": 32, "nvfp4": 16}
 _MODEL = "H=2048,I=1024,E=8,K=2,dtype=bf16"
 
 
 class FusedMoe(Spec):
     """Bounded, with the error carried through both products and the activation. Sums are in float32. By default the
-    values between the steps may be rounded to the dtype of `x`.
+    values between the steps may be rounded to the dtype of `x`. A value that is quantized may get any code and scale
+    that its error allows. A kernel gets MXFP4 and NVFP4 experts if it names `w13_global_scale`.
     """
 
     op = fused_moe
@@ -58,6 +62,11 @@ class FusedMoe(Spec):
         "experts": Choice("plain", *_BYTES, option="w13_scale"),
         "group_size": Choice("row", 32, 128, 16, 6, telling=("row", 32, 128)),
         "group_rows": Choice(1, 128, 5, option="group_rows", telling=(1, 128)),
+        "fp4": Choice("no", *_FP4_BLOCKS, option="w13_global_scale", rare=True, telling=(*["no"] * 4, *_FP4_BLOCKS)),
+        "input_format": Choice(
+            "none", "e4m3fn", "int8", option="input_format", rare=True, telling=(*["none"] * 4, "e4m3fn", "int8")
+        ),
+        "group_inputs": Choice("no", "yes", option="group_inputs"),
     }
     fixed = (
         "T=1,H=2048,I=256,E=4,K=4,dtype=bf16,values=cancelling,then=threads",
@@ -74,6 +83,7 @@ class FusedMoe(Spec):
         "512x8-experts": f"T=512,{_MODEL}",
         "16x64-experts": "T=16,H=1024,I=256,E=64,K=8,dtype=bf16",
         "16x8-experts-int4": f"T=16,{_MODEL},experts=int4,group_size=128",
+        "16x8-small-experts-mxfp4": "T=16,H=1024,I=256,E=8,K=2,dtype=bf16,fp4=mxfp4",
     }
     batched = ("x", "topk_weights", "topk_ids")
 
@@ -87,6 +97,14 @@ class FusedMoe(Spec):
         return {"activation": "silu"} if "activation" in arguments else {}
 
     def settle(self, recipe: Recipe) -> Recipe:
+        if recipe.subnormal != "none" or recipe.values == "weights":
+            recipe = recipe.but(fp4="no", input_format="none")
+        if recipe.fp4 != "no":  # it is stored as int4 is
+            recipe = recipe.but(experts="int4", group_size=_FP4_BLOCKS[recipe.fp4], group_rows=1)
+        if recipe.input_format == "none":
+            recipe = recipe.but(group_inputs="no")
+        elif recipe.experts == "plain":
+            recipe = recipe.but(experts="int8" if recipe.input_format == "int8" else "fp8")
         if recipe.subnormal != "none":
             recipe = recipe.but(values="sparse", experts="plain")
         if recipe.experts == "plain" or recipe.values == "weights":
@@ -121,10 +139,11 @@ class FusedMoe(Spec):
         own = {"positive": "positive", "nonfinite": "nonfinite", "cancelling": "integers"}.get(pattern, "normal")
         x = draw.floats((recipe.T, recipe.H), dtype, own)
         factors = _factors(recipe)
-        arguments = {"x": x * factors.get("x", 1), **_routing(recipe, draw)}
+        arguments: dict[str, Any] = {"x": x * factors.get("x", 1), **_routing(recipe, draw)}
         for name, (units, size) in {"w13": _gate_up(recipe, draw, x), "w2": _down(recipe, draw)}.items():
             arguments |= _stored(recipe, draw, name, units.unflatten(0, (recipe.E, -1)), size * factors.get(name, 1))
-        return arguments | self.options(recipe, "activation", "group_rows")
+        arguments |= {"group_inputs": True} if recipe.group_inputs == "yes" else {}
+        return arguments | self.options(recipe, "activation", "group_rows", "input_format")
 
     def judge(self, case: Case) -> None:
         """A token's NaN or inf must stay in its own row, where it is free unless the kernel declares that it shows."""
@@ -201,6 +220,8 @@ def _stored(recipe: Recipe, draw: Draw, name: str, units: Tensor, size: float) -
     if recipe.experts == "plain":
         return {name: units.mul_(size).to(recipe.torch_dtype())}
     is_exact = recipe.values == "cancelling" and name == "w13"
+    if recipe.fp4 != "no":
+        return _stored_as_fp4(recipe, draw, name, units, size, is_exact)
     stretch = 1 if is_exact else {"int8": 48, "fp8": 128, "int4": 3}[recipe.experts]
     units *= stretch
     if recipe.experts == "fp8":
@@ -218,3 +239,18 @@ def _stored(recipe: Recipe, draw: Draw, name: str, units: Tensor, size: float) -
     )
     scales = product_values.scales(draw, grid, "cancelling" if is_exact else "normal", size / stretch, "even")
     return {name: codes, f"{name}_scale": scales}
+
+
+def _stored_as_fp4(
+    recipe: Recipe, draw: Draw, name: str, units: Tensor, size: float, is_exact: bool
+) -> dict[str, Tensor]:
+    """Some of NVFP4's scales are subnormal."""
+    stretch, grid = 1 if is_exact else 2, (*units.shape[:2], units.shape[2] // recipe.group_size)
+    codes = {name: pack_nibbles(encode(units.flatten(0, 1) * stretch, E2M1)).unflatten(0, units.shape[:2])}
+    scales = product_values.scales(draw, grid, "cancelling" if is_exact else "normal", size / stretch, "even")
+    if recipe.fp4 == "mxfp4":
+        return codes | {f"{name}_scale": (scales.view(torch.int32) >> 23).to(torch.uint8).view(E8M0.dtype)}
+    shape = (recipe.E,)
+    global_scales = draw.powers_of_two(-3, 3, shape) * (1 if is_exact else (1 + draw.uniform(shape)) * size / 16)
+    steps = scales / global_scales[:, None, None] * (1 if is_exact else draw.among([1.0] * 7 + [2.0**-9], grid))
+    return codes | {f"{name}_scale": encode(steps, E4M3FN), f"{name}_global_scale": global_scales.float()}

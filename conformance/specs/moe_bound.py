@@ -5,34 +5,23 @@ product with up, the routing weight, the down product, and the product with the 
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernproof._harness import Case, unit_roundoff
+from kernproof.conformance.specs.activations import SQUASHING
+from kernproof.conformance.specs.near import TINY, Near
 from kernproof.conformance.specs.product_contract import F32, compound, lost_of_subnormals
-from kernproof.reference.formulas.moe import ACTIVATIONS, expert_weight
+from kernproof.conformance.specs.quant_contract import MIDPOINT_SLACK, true_scales
+from kernproof.reference.formats import FORMATS, IntFormat, round_to
+from kernproof.reference.formulas.moe import ACTIVATIONS, expert_weight, input_groups
 
 _STEEPEST, _MOST_CURVED = 1.13, 0.8
 """No activation has a first or a second derivative larger than these."""
-_SQUASHING = 16 * F32
-"""An activation is g * s(g), with s from 0 to 1. This is the absolute error of s: exp or erf, and four roundings."""
 _TF32 = 2.0**-10  # it may truncate
 _EXACT_BELOW = 2.0**22  # "cancelling" terms are multiples of 1/4
-
-
-class _Near(NamedTuple):
-    value: Tensor
-    error: Tensor
-
-    @property
-    def size(self) -> Tensor:
-        return self.value.abs() + self.error
-
-    def rounded(self, to: torch.dtype, times: int = 1) -> "_Near":
-        underflow = max(unit_roundoff(to) * torch.finfo(to).tiny, 2.0**-126)
-        return _Near(self.value, self.error + compound(times * unit_roundoff(to)) * self.size + times * underflow)
 
 
 def true_and_error(case: Case) -> tuple[Tensor, Tensor]:
@@ -41,21 +30,23 @@ def true_and_error(case: Case) -> tuple[Tensor, Tensor]:
     between = dtype if conventions["intermediates"] == "input" else torch.float32
     roundings = F32 + (2 * _TF32 if conventions["products"] == "tf32" and dtype == torch.float32 else 0)
     if given.w13_scale is not None:
-        roundings += 2 * (unit_roundoff(dtype) if conventions["dequantized"] == "input" else F32)
+        scaled = 2 + (given.w13_global_scale is not None) + 2 * (given.input_format is not None)
+        roundings += scaled * (unit_roundoff(dtype) if conventions["dequantized"] == "input" else F32)
 
-    x, may_be_exact = given.x.double(), case.recipe["values"] == "cancelling"
+    x, may_be_exact = given.x.double(), case.recipe["values"] == "cancelling" and given.input_format is None
     true, error, magnitude = torch.zeros(3, *x.shape, dtype=torch.float64)
     for expert in given.topk_ids[given.topk_ids >= 0].unique().tolist():
         tokens, choice = torch.where(given.topk_ids == expert)
-        w13 = expert_weight(given.w13, given.w13_scale, expert, given.group_rows)
-        gate_up = _product(_Near(x[tokens], x.new_zeros(())), w13, roundings, conventions, may_be_exact)
+        w13 = expert_weight(given.w13, given.w13_scale, expert, given.group_rows, given.w13_global_scale)
+        rows = _quantized(case, Near(x[tokens], x.new_zeros(())), given.w13_scale, x.new_ones(()))
+        gate_up = _product(rows, w13, roundings, conventions, may_be_exact)
         hidden = _gated(gate_up.rounded(between), given.activation, between)
-        w2 = expert_weight(given.w2, given.w2_scale, expert, given.group_rows)
+        w2 = expert_weight(given.w2, given.w2_scale, expert, given.group_rows, given.w2_global_scale)
         weight = given.topk_weights[tokens, choice, None].double()
         # The routing weight may be applied to the hidden values, which then underflow sooner.
-        hidden = _Near(hidden.value * weight, hidden.error * weight.abs()).rounded(between)
-        part = _product(hidden, w2, roundings, conventions)
-        part = _Near(part.value, part.error + weight.abs() * torch.finfo(between).tiny * unit_roundoff(between))
+        hidden = Near(hidden.value * weight, hidden.error * weight.abs()).rounded(between)
+        part = _product(_quantized(case, hidden, given.w2_scale, weight), w2, roundings, conventions)
+        part = Near(part.value, part.error + weight.abs() * torch.finfo(between).tiny * unit_roundoff(between))
         part = part.rounded(between, 3)
         for total, term in ((true, part.value), (error, part.error), (magnitude, part.size)):
             total.index_add_(0, tokens, term)
@@ -64,9 +55,35 @@ def true_and_error(case: Case) -> tuple[Tensor, Tensor]:
     return true, error + compound(terms * unit_roundoff(summed_in)) * magnitude
 
 
+def _quantized(case: Case, x: Near, weight_scales: Tensor, routing_weight: Tensor) -> Near:
+    """Whatever code * scale a value within its error can get. Floors under a scale apply without the routing weight."""
+    if case.given.input_format is None:
+        return x
+    to, groups = FORMATS[case.given.input_format], input_groups(x.value, weight_scales, case.given.group_inputs)
+    unit = routing_weight.where(routing_weight != 0, 1.0)
+    x = Near(x.value / unit, x.error / unit.abs())
+    amaxes = groups.amax((x.value.abs() - x.error).clamp(min=0)), groups.amax(x.size)
+    least, most = (groups.spread(true_scales(each, to.max, case.conventions)[0].clamp(min=TINY)) for each in amaxes)
+    least, most = least * (1 - 4 * F32), most * (1 + 4 * F32)
+    ends = []
+    for side, end in zip((-1, 1), x.ends, strict=True):
+        is_outer = end * side > 0  # the end that is further from zero gets the larger code and the larger scale
+        quotient = end / least.where(is_outer, most)
+        ends.append(round_to(quotient + side * MIDPOINT_SLACK * quotient.abs(), to) * most.where(is_outer, least))
+    # Whichever the scale, a value moves by no more than half a step.
+    half_step = (
+        most / 2
+        if isinstance(to, IntFormat)
+        else (x.size + most * 2.0**to.min_exponent) * 2.0 ** -(to.mantissa_bits + 1)
+    )
+    reach = x.error + half_step + MIDPOINT_SLACK * x.size
+    low, high = ends[0].maximum(x.value - reach), ends[1].minimum(x.value + reach)
+    return Near((low + high) / 2 * unit, (high - low) / 2 * unit.abs())
+
+
 def _product(
-    x: _Near, weight: Tensor, roundings: float, conventions: Mapping[str, Any], may_be_exact: bool = False
-) -> _Near:
+    x: Near, weight: Tensor, roundings: float, conventions: Mapping[str, Any], may_be_exact: bool = False
+) -> Near:
     sizes = weight.abs().T
     magnitude = x.size @ sizes
     terms = torch.minimum(x.value.count_nonzero(dim=1)[:, None], weight.count_nonzero(dim=1))
@@ -76,15 +93,15 @@ def _product(
         error += of_x @ sizes + x.size @ of_weight.T
     if may_be_exact:
         error.masked_fill_(magnitude < _EXACT_BELOW, 0.0)
-    return _Near(x.value @ weight.T, error + x.error @ sizes if x.error.ndim else error)
+    return Near(x.value @ weight.T, error + x.error @ sizes if x.error.ndim else error)
 
 
-def _gated(gate_up: _Near, activation: str, between: torch.dtype) -> _Near:
-    gate, up = (_Near(*pair) for pair in zip(*(each.chunk(2, dim=1) for each in gate_up), strict=True))
+def _gated(gate_up: Near, activation: str, between: torch.dtype) -> Near:
+    gate, up = (Near(*pair) for pair in zip(*(each.chunk(2, dim=1) for each in gate_up), strict=True))
     function = ACTIVATIONS[activation]
     middle = function(gate.value)
     at_ends = torch.maximum(*((function(gate.value + side * gate.error) - middle).abs() for side in (-1, 1)))
     moved = torch.minimum(at_ends + _MOST_CURVED / 2 * gate.error**2, _STEEPEST * gate.error)
-    squashing = _SQUASHING + unit_roundoff(between) * torch.finfo(between).tiny
-    active = _Near(middle, moved + squashing * gate.size).rounded(between, 2)
-    return _Near(middle * up.value, active.error * up.size + middle.abs() * up.error).rounded(between)
+    squashing = SQUASHING + unit_roundoff(between) * torch.finfo(between).tiny
+    active = Near(middle, moved + squashing * gate.size).rounded(between, 2)
+    return Near(middle * up.value, active.error * up.size + middle.abs() * up.error).rounded(between)

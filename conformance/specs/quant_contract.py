@@ -50,14 +50,19 @@ def check_dynamic_scales(
     right = torch.where(is_exact, got == wanted, (got - wanted.float().double()).abs() <= 2 * last_place(wanted))
     right = torch.where(amax == 0, got.isfinite() & (got >= 0), right) | ~amax.isfinite()
     if not right.all():
-        first = float(got[~right][0])
-        hints = {"scale_floor": [_tidy(first)], "amax_floor": [float(f"{first * qmax:.6g}")]}
         rule = f"must be max(amax / {qmax:g}, {conventions['scale_floor']:.3g})"
         rule += ", rounded up to a power of two" if power_of_two else " within 2 ulp"
         rule = "must be finite and not negative for a group of zeros" if amax[~right][0] == 0 else rule
-        is_floor = first > float(wanted[~right][0]) and float(amax[~right][0]) < 2.0**-7
-        raise Violation("scales", rule, ~right, scales, wanted, hints=hints if is_floor else None)
+        hints = scale_hints(got[~right][0], wanted[~right][0], amax[~right][0], qmax)
+        raise Violation("scales", rule, ~right, scales, wanted, hints=hints)
     return is_exact
+
+
+def scale_hints(got: torch.Tensor, wanted: torch.Tensor, amax: torch.Tensor, qmax: float) -> dict[str, list[float]]:
+    """The floors that would explain one wrong scale."""
+    if not (got > wanted and amax < 2.0**-7):
+        return {}
+    return {"scale_floor": [_tidy(float(got))], "amax_floor": [float(f"{float(got) * qmax:.6g}")]}
 
 
 def check_codes(

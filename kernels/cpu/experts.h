@@ -1,6 +1,7 @@
 // One expert's matrix, plain or quantized, as the weights of a gemm `Product`.
 #pragma once
 
+#include "formats.h"
 #include "gemm/grouped.h"
 #include "gemm/int4.h"
 #include "gemm/rows.h"
@@ -17,6 +18,7 @@ inline Tensor expert_of(const Tensor& stacked, int64_t expert) {
 struct Expert {
   Tensor matrix, scales;
   int64_t group_rows;
+  float global_scale;
 };
 
 template <class T>
@@ -109,6 +111,50 @@ struct Int4Chunks : Int4Decoder {
   KERNPROOF_INLINE Int4Chunks() : Int4Decoder(8) {}
 };
 
+struct Fp4Chunks : Int4Decoder {
+  static constexpr int kBytes = 16;
+  static constexpr float kFactor = 1;
+  static void reorder(float* chunk) { to_decoded_order(chunk); }
+
+#if defined(KERNPROOF_AVX2) || defined(KERNPROOF_NEON)
+  // The bytes of e2m1's values as bfloat16.
+  static constexpr uint8_t kLow[16] = {0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0, 0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0};
+  static constexpr uint8_t kHigh[16] = {0,    0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40,
+                                        0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0, 0xC0};
+
+  KERNPROOF_INLINE Fp4Chunks() : Int4Decoder(kLow, kHigh) {}
+#else
+  KERNPROOF_INLINE Fp4Chunks() : Int4Decoder(0) {}
+
+  KERNPROOF_INLINE void decode(const void* bytes, F32 (&values)[kVectors]) const {
+    auto value = [](I32 codes) KERNPROOF_INLINE_LAMBDA {
+#if defined(KERNPROOF_AVX512)
+      return look_up(E2M1::decode_finite(kLaneNumbers), codes);
+#else
+      return E2M1::decode_finite(codes);
+#endif
+    };
+    unrolled<kVectors / 2>([&](auto i) KERNPROOF_INLINE_LAMBDA {
+      const I32 pairs = load(static_cast<const uint8_t*>(bytes) + i * kLanes);
+      values[2 * i] = value(pairs), values[2 * i + 1] = value(pairs >> 4);
+    });
+  }
+#endif
+};
+
+// The value of each code of an e8m0 or e4m3fn scale.
+inline const float* values_of_scales(DType dtype) {
+  static const auto tables = [] {
+    std::array<float, 512> values;
+    for (int code = 0; code < 256; code += kLanes) {
+      store(&values[code], decode_e8m0(kLaneNumbers + code));
+      store(&values[256 + code], E4M3::decode(kLaneNumbers + code));
+    }
+    return values;
+  }();
+  return &tables[dtype == DType::kE4M3 ? 256 : 0];
+}
+
 template <class Decoder>
 struct ExpertCodes {
   using Arithmetic = Floats;
@@ -121,9 +167,12 @@ struct ExpertCodes {
 
   Tensor matrix, scales;
   int64_t group_rows;
+  float global_scale;
+  const float* scale_values = values_of_scales(scales.dtype);
   int64_t width = matrix.size(1) * (kChunk / kChunkBytes), group_size = width ? width / scales.size(1) : 1;
 
   KERNPROOF_INLINE float scale(int64_t n, int64_t index) const {
+    if constexpr (std::is_same_v<Decoder, Fp4Chunks>) return scale_values[*scales.at<uint8_t>(n, index)] * global_scale;
     return *scales.at<float>(group_rows == 1 ? n : n / group_rows, index) * Decoder::kFactor;
   }
   KERNPROOF_INLINE Group group(int64_t n, int64_t index) const { return {Decoder(), splat(scale(n, index))}; }
@@ -164,7 +213,7 @@ struct ExpertCodes {
 template <class Decoder>
 struct QuantizedWeights : GroupedWeights<ExpertCodes<Decoder>> {
   explicit QuantizedWeights(const Expert& expert)
-      : GroupedWeights<ExpertCodes<Decoder>>{{expert.matrix, expert.scales, expert.group_rows}} {}
+      : GroupedWeights<ExpertCodes<Decoder>>{{expert.matrix, expert.scales, expert.group_rows, expert.global_scale}} {}
 
   static void reorder(float* chunk) { Decoder::reorder(chunk); }
 };

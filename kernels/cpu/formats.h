@@ -34,7 +34,7 @@ struct Int8 {
 template <int ExponentBits, int MantissaBits, int Bias, int Max, int NanCode>
 struct MiniFloat {
   static constexpr float kMax = Max;
-  static constexpr int kNanCode = NanCode;
+  static constexpr int kNanCode = NanCode, kMantissaBits = MantissaBits, kBias = Bias;
   static constexpr int kMagnitudeBits = ExponentBits + MantissaBits;
   static constexpr int kMagnitudeMask = (1 << kMagnitudeBits) - 1;
   static constexpr int kDroppedBits = 23 - MantissaBits;

@@ -3,12 +3,13 @@
 #include <atomic>
 #include <span>
 
+#include "activations.h"
 #include "bfloat16_dot.h"
 #include "experts.h"
 #include "export.h"
 #include "gemm/few_rows.h"
-#include "pairs.h"
-#include "vec/exp.h"
+#include "quantize.h"
+#include "two_vectors.h"
 
 namespace kernproof {
 namespace {
@@ -22,7 +23,7 @@ constexpr int64_t kRoutesAtOnce = 256;
 constexpr int kFewRows = kLanes == 16 ? 16 : 8;
 
 struct Route {
-  int64_t expert, token;
+  int64_t expert, token;  // tokens count from the first of those that are taken at once
   float weight;
 };
 
@@ -32,7 +33,7 @@ std::vector<Route> routes_of(const Tensor& weights, const Tensor& ids, int64_t e
   std::vector<Route> routes;
   for (int64_t token = begin; token < end; ++token) {
     for (int64_t k = 0; k < ids.size(1); ++k) {
-      Route route = {ids.index(token, k), token, 0.0f};
+      Route route = {ids.index(token, k), token - begin, 0.0f};
       read_floats(weights, token * weights.stride(0) + k * weights.stride(1), 1, 1, &route.weight);
       if (route.expert >= 0 && route.expert < experts) routes.push_back(route);
     }
@@ -70,7 +71,7 @@ struct Step {
   Tensor x;
   int64_t x_width;
   float* to;
-  int64_t to_stride, first_token;
+  int64_t to_stride;
   std::atomic<bool>* needs_float32;  // without it, no bfloat16 dot product is used
 
   void read(int64_t m, int64_t start, int64_t count, float* into) const {
@@ -84,9 +85,9 @@ struct Step {
 
   void finish(int64_t m, int64_t n, int64_t count, const float* sums) const {
     if (is_first) return void(std::copy_n(sums, count, to + m * to_stride + n));
-    float* const totals = to + (routes[m].token - first_token) * to_stride + n;
+    float* const totals = to + routes[m].token * to_stride + n;
     const float weight = routes[m].weight;
-    if (m + 2 < rows) prefetch_bytes(to + (routes[m + 2].token - first_token) * to_stride + n, count * sizeof(float));
+    if (m + 2 < rows) prefetch_bytes(to + routes[m + 2].token * to_stride + n, count * sizeof(float));
     for (int64_t i = 0; i < count; ++i) totals[i] += weight * sums[i];
   }
 };
@@ -167,7 +168,8 @@ void multiply_by_plain(const Expert& expert, const Step& step, int64_t begin, in
                                               end);
 }
 
-auto multiplier_of(DType dtype) {
+auto multiplier_of(DType dtype, const std::optional<Tensor>& scales) {
+  if (scales && scales->dtype != DType::kFloat32) return multiply_by<QuantizedWeights<Fp4Chunks>>;
   switch (dtype) {
     case DType::kFloat32: return multiply_by_plain<float>;
     case DType::kHalf: return multiply_by_plain<Half>;
@@ -178,42 +180,51 @@ auto multiplier_of(DType dtype) {
   }
 }
 
-F32 silu(F32 g) { return g / (1.0f + exp(-g)); }
-
-F32 gelu_tanh(F32 g) { return g / (1.0f + exp(g * multiply_add(g * g, splat(-0.0713548163f), splat(-1.59576912f)))); }
-
-// The normal tail by formula 7.1.26 of Abramowitz and Stegun, which is within 7.5e-8.
-F32 gelu(F32 g) {
-  const F32 t = 1.0f / multiply_add(abs(g), splat(0.231641888f), splat(1.0f));
-  F32 series = splat(1.061405429f);
-  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
-    series = multiply_add(series, t, splat(term));
-  }
-  const F32 tail = 0.5f * t * series * exp_without_overflow(-0.5f * g * g);
-  return g * (g > 0.0f ? 1.0f - tail : tail);
-}
-
 // Overwrites each row's gate with activation(gate) * up.
-template <F32 (*Activation)(F32)>
+template <class Activation>
 void activate(float* gate_up, int64_t rows, int64_t stride, int64_t width) {
   parallel_for(rows, 2 * width, [&](int64_t begin, int64_t end) {
     for (float* row = gate_up + begin * stride; row < gate_up + end * stride; row += stride) {
-      int64_t i = 0;
-      for (; i + kLanes <= width; i += kLanes) store(row + i, Activation(load(row + i)) * load(row + width + i));
-      const int64_t rest = width - i;
-      if (rest) store(row + i, Activation(load(row + i, rest)) * load(row + width + i, rest), rest);
+      in_twos(width, [&](int64_t i, auto count) KERNPROOF_INLINE_LAMBDA {
+        const Pairs gate = read_two<false>(row + i, count), up = read_two<false>(row + width + i, count);
+        F32 active[] = {gate.first, gate.second};
+        Activation::apply(active);
+        write_two<false>(row + i, {active[0] * up.first, active[1] * up.second}, count);
+      });
+    }
+  });
+}
+
+// Overwrites each of a row's groups with code * scale.
+template <class Format>
+void round_groups(float* rows, int64_t height, int64_t stride, int64_t width, int64_t groups) {
+  const int64_t size = width / groups;
+  parallel_for(height * groups, size, [&](int64_t begin, int64_t end) {
+    for (int64_t group = begin; group < end; ++group) {
+      float* const run = rows + group / groups * stride + group % groups * size;
+      const float scale = dynamic_scale<Format>(amax_bits(run, size)), inverse = 1.0f / scale;
+      auto rounded = [&](F32 x) KERNPROOF_INLINE_LAMBDA { return Format::decode(Format::encode(x * inverse)) * scale; };
+      in_twos(size, [&](int64_t i, auto count) KERNPROOF_INLINE_LAMBDA {
+        const Pairs two = read_two<false>(run + i, count);
+        write_two<false>(run + i, {rounded(two.first), rounded(two.second)}, count);
+      });
     }
   });
 }
 
 void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids, std::string_view activation,
-               std::optional<Tensor> w13_scale, std::optional<Tensor> w2_scale, int64_t group_rows, Tensor y) {
+               std::optional<Tensor> w13_scale, std::optional<Tensor> w2_scale, int64_t group_rows,
+               std::optional<Tensor> w13_global_scale, std::optional<Tensor> w2_global_scale,
+               std::optional<std::string_view> input_format, bool group_inputs, Tensor y) {
   const int64_t tokens = x.size(0), hidden = x.size(1), width = w13.size(1) / 2;
   if (tokens == 0 || hidden == 0) return;
-  const auto multiply_step = multiplier_of(w13.dtype);
-  const auto gate = activation == "silu" ? activate<silu> : activation == "gelu" ? activate<gelu> : activate<gelu_tanh>;
-  const auto expert = [&](const Tensor& weights, const std::optional<Tensor>& scales, int64_t index) {
-    return Expert{expert_of(weights, index), scales ? expert_of(*scales, index) : Tensor(), group_rows};
+  const auto multiply_step = multiplier_of(w13.dtype, w13_scale);
+  const auto gate = activation == "silu" ? activate<Silu> : activation == "gelu" ? activate<Gelu> : activate<GeluTanh>;
+  const auto round_inputs = input_format == "int8" ? round_groups<Int8> : round_groups<E4M3>;
+  const auto expert = [&](bool is_first, int64_t index) {
+    const auto &scales = is_first ? w13_scale : w2_scale, &global = is_first ? w13_global_scale : w2_global_scale;
+    return Expert{expert_of(is_first ? w13 : w2, index), scales ? expert_of(*scales, index) : Tensor(), group_rows,
+                  global ? *global->at<float>(index) : 1.0f};
   };
 
   // The extra cache line keeps rows of a power-of-two width out of each other's cache sets.
@@ -225,11 +236,23 @@ void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk
   const auto totals = std::make_unique_for_overwrite<float[]>(most * totals_stride);
   const auto gate_up = std::make_unique_for_overwrite<float[]>(most_routes * strides[0]);
   const Output output(y, std::nullopt);
+  // With an input format, the products read the values that the codes of x stand for.
+  const auto rounded_x = std::make_unique_for_overwrite<float[]>(input_format ? most * totals_stride : 0);
+  const int64_t rounded_strides[2] = {totals_stride, 1};
+  const Tensor source =
+      input_format ? Tensor{reinterpret_cast<char*>(rounded_x.get()), DType::kFloat32, 4, 2, nullptr, rounded_strides}
+                   : x;
 
   const auto add_up = [&](int64_t first, int64_t count, std::atomic<bool>* needs_float32) {
     parallel_for(count, hidden, [&](int64_t begin, int64_t end) {
       std::fill(&totals[begin * totals_stride], totals.get() + end * totals_stride, 0.0f);
+      for (int64_t row = begin; input_format && row < end; ++row)
+        read_floats(x, (first + row) * x.stride(0), x.stride(1), hidden, &rounded_x[row * totals_stride]);
     });
+    if (input_format)
+      round_inputs(rounded_x.get(), count, totals_stride, hidden, group_inputs ? w13_scale->size(2) : 1);
+    Tensor own_x = source;
+    if (!input_format) own_x.bytes += first * x.stride(0) * x.itemsize;
     const std::vector<Route> routes = routes_of(topk_weights, topk_ids, w13.size(0), first, first + count);
     for (size_t done = 0; width && done < routes.size();) {
       const std::vector<std::span<const Route>> batch = next_batch(std::span(routes).subspan(done), most_routes);
@@ -240,9 +263,9 @@ void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk
         const Tensor gated = {reinterpret_cast<char*>(own_rows), DType::kFloat32, 4, 2, nullptr, strides};
         const int64_t count = own.size(), index = own[0].expert;
         const Step step =
-            is_first ? Step{true, own.data(), count, x, hidden, own_rows, strides[0], 0, needs_float32}
-                     : Step{false, own.data(), count, gated, width, totals.get(), totals_stride, first, needs_float32};
-        multiply_step(is_first ? expert(w13, w13_scale, index) : expert(w2, w2_scale, index), step, begin * across,
+            is_first ? Step{true, own.data(), count, own_x, hidden, own_rows, strides[0], needs_float32}
+                     : Step{false, own.data(), count, gated, width, totals.get(), totals_stride, needs_float32};
+        multiply_step(expert(is_first, index), step, begin * across,
                       std::min(end * across, is_first ? 2 * width : hidden));
       };
       const int64_t strips = ceil_div(2 * width, across), experts = batch.size();
@@ -255,6 +278,7 @@ void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk
         }
       });
       gate(gate_up.get(), rows, strides[0], width);
+      if (input_format) round_inputs(gate_up.get(), rows, strides[0], width, group_inputs ? w2_scale->size(2) : 1);
       // A column's experts are added by one thread, in order.
       parallel_for(ceil_div(hidden, across), rows * width * across / 2, [&](int64_t begin, int64_t end) {
         for (const auto own : batch) multiply_strips(false, own, begin, end);

@@ -4,13 +4,15 @@ import torch
 
 import triton
 import triton.language as tl
+from kernproof.kernels.triton.activations import activated
 from kernproof.kernels.triton.formats import encoding
 from kernproof.kernels.triton.launching import kernel, scratch
 from kernproof.kernels.triton.multiply import Operand, Scaling, multiply, own_tile, plan_loop
+from kernproof.kernels.triton.quant_groups import quant_int8
 from kernproof.kernels.triton.routes import Routes, plan_routes, routes_of
 from kernproof.kernels.triton.runs import columns_from, own_runs, tile_runs
-from kernproof.kernels.triton.strided import Matrix, Stack, at, load, matrix, stack, store
-from kernproof.reference.formats import E4M3FN, INT8, UINT4, Format
+from kernproof.kernels.triton.strided import Matrix, Stack, Vector, at, load, matrix, stack, store, vector
+from kernproof.reference.formats import E2M1, E4M3FN, FORMATS, INT8, UINT4, Format, format_of
 
 __all__ = ["fused_moe"]
 
@@ -19,21 +21,13 @@ _FORMATS: dict[torch.dtype, Format] = {torch.int8: INT8, torch.float8_e4m3fn: E4
 _COMBINED_AT_ONCE = 1024
 
 
-@triton.jit
-def _activated(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "gelu":
-        share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
-    else:
-        logit = gate if ACTIVATION == "silu" else gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate)
-        share = 1 / (1 + tl.exp(tl.minimum(-logit, 80.0)))
-    return gate * share
-
-
 @kernel
 def _experts(
     x: Matrix,
+    x_scales: Matrix,
     weights: Stack,
     scales: Stack,
+    global_scales: Vector,
     out: Matrix,
     routes: Routes,
     E: tl.tensor,
@@ -44,6 +38,8 @@ def _experts(
     group_rows: tl.tensor,
     ACTIVATION: tl.constexpr,
     FORMAT: tl.constexpr,
+    X_FORMAT: tl.constexpr,
+    SCALE_FORMAT: tl.constexpr,
     LOOP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -66,11 +62,13 @@ def _experts(
             sums = multiply(left, right, None, 0, K, LOOP, FORMAT, None)
         else:
             own_scales = Matrix(scales.ptr + expert * scales.matrix_stride, scales.row_stride, scales.column_stride)
-            scaling = Scaling(group_size, group_rows, own_scales, None, None)
-            sums = multiply(left, right, scaling, 0, K, LOOP, FORMAT, None)
+            scaling = Scaling(group_size, group_rows, own_scales, None, x_scales)
+            sums = multiply(left, right, scaling, 0, K, LOOP, FORMAT, X_FORMAT, SCALE_FORMAT)
+        if global_scales is not None:
+            sums *= tl.load(global_scales.ptr + expert * global_scales.stride)
         if ACTIVATION is not None:
             gate, up = tl.split(tl.permute(tl.reshape(sums, (BLOCK_N // 16, 2, 8, BLOCK_M)), (0, 2, 3, 1)))
-            sums = tl.reshape(_activated(gate, ACTIVATION) * up, (WIDTH, BLOCK_M))
+            sums = tl.reshape(activated(gate, ACTIVATION) * up, (WIDTH, BLOCK_M))
         column = first + tl.arange(0, WIDTH)[:, None]
         store(out, route[None, :], column, sums, live[None, :] & (column < N))
 
@@ -102,6 +100,12 @@ def _combine(
     store(y, token, n, total, exists & (n < H))
 
 
+def _quantized(x: Tensor, to: Format, groups: int) -> tuple[Tensor, Tensor]:
+    codes, scales = scratch(x, x.shape, to.dtype), scratch(x, (len(x), groups), torch.float32)
+    quant_int8(x, None, x.shape[1] // groups, 1, False, False, codes, scales)
+    return codes.view(torch.uint8), scales
+
+
 def fused_moe(
     x: Tensor,
     w13: Tensor,
@@ -112,6 +116,10 @@ def fused_moe(
     w13_scale: Tensor | None,
     w2_scale: Tensor | None,
     group_rows: int,
+    w13_global_scale: Tensor | None,
+    w2_global_scale: Tensor | None,
+    input_format: str | None,
+    group_inputs: bool,
     y: Tensor,
 ) -> None:
     if 0 in (y.numel(), w13.numel(), topk_ids.numel()):
@@ -119,22 +127,33 @@ def fused_moe(
         return
     (tokens, top_k), experts, size, width = topk_ids.shape, len(w13), x.shape[1], w13.shape[1] // 2
     count, codes = tokens * top_k, _FORMATS.get(w13.dtype)
+    inputs = FORMATS[input_format] if input_format else None
+    scale_codes = None if w13_scale is None or w13_scale.dtype == torch.float32 else format_of(w13_scale.dtype)
+    codes = E2M1 if scale_codes else codes
     hidden = scratch(x, (count, width), x.dtype)
     parts = scratch(x, (count, size), torch.float32 if x.dtype == torch.float16 else x.dtype)  # for its range
     plans: dict[int, Routes] = {}
-    for source, weights, scales, out, gate in (
-        (x, w13, w13_scale, hidden, activation),
-        (hidden, w2, w2_scale, parts, None),
+    for source, weights, scales, global_scales, out, gate in (
+        (x, w13, w13_scale, w13_global_scale, hidden, activation),
+        (hidden, w2, w2_scale, w2_global_scale, parts, None),
     ):
         N, K = out.shape[1], source.shape[1]
         group_size = None if scales is None else K // scales.shape[2]
-        tiles, loop = plan_loop("quantized experts" if codes else "experts", count / experts, K, group_size, x.dtype)
+        rows, row_scales, dtype = source, None, x.dtype
+        if inputs and scales is not None:
+            (rows, row_scales), dtype = (
+                _quantized(source, inputs, scales.shape[2] if group_inputs else 1),
+                torch.float16,
+            )
+        tiles, loop = plan_loop("quantized experts" if codes else "experts", count / experts, K, group_size, dtype)
         if tiles.m not in plans:
             plans[tiles.m] = plan_routes(topk_ids.flatten(), experts, tiles.m)
         _experts[(plans[tiles.m].tiles * triton.cdiv(N, tiles.n // 2 if gate else tiles.n),)](
-            matrix(source),
+            matrix(rows),
+            matrix(row_scales),
             stack(weights.view(torch.uint8) if codes else weights),
-            stack(scales),
+            stack(scales.view(torch.uint8) if scales is not None and scale_codes else scales),
+            vector(global_scales),
             matrix(out),
             plans[tiles.m],
             experts,
@@ -145,6 +164,8 @@ def fused_moe(
             group_rows=group_rows,
             ACTIVATION=gate,
             FORMAT=codes and encoding(codes),
+            X_FORMAT=inputs and encoding(inputs),
+            SCALE_FORMAT=scale_codes and encoding(scale_codes),
             LOOP=loop,
             BLOCK_M=tiles.m,
             BLOCK_N=tiles.n,

@@ -11,7 +11,7 @@ import torch
 
 import triton
 import triton.language as tl
-from kernproof.kernels.triton.formats import centered, decode
+from kernproof.kernels.triton.formats import centered, decode, decode_e8m0, nibbles
 from kernproof.kernels.triton.strided import Matrix, load
 from kernproof.kernels.triton.tiles import Tiles, tiles_for
 
@@ -130,6 +130,17 @@ def _scales_at(
 
 
 @triton.jit
+def _scale_values(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT is None:
+        values = scales.to(tl.float32)
+    elif FORMAT.mantissa_bits == 0:
+        values = decode_e8m0(scales)
+    else:
+        values = decode(scales, FORMAT)
+    return values
+
+
+@triton.jit
 def multiply(
     weights: Operand,
     x: Operand,
@@ -139,6 +150,7 @@ def multiply(
     LOOP: tl.constexpr,
     FORMAT: tl.constexpr,
     X_FORMAT: tl.constexpr,
+    SCALE_FORMAT: tl.constexpr = None,
 ) -> tl.tensor:
     """weights @ x.T over the columns from `begin` to `end`, in float32. A format is None for what needs no decoding.
 
@@ -159,7 +171,9 @@ def multiply(
         left, right = load_weights(weights, start, end, LOOP, PER_BYTE), load_tokens(x, start, end, LOOP)
         if IN_LOOP:
             upcoming = _scales_at(weights, x, scaling, start + STEP, end, LOOP)
-        if PER_BYTE == 2 and scaling.zero_points is not None:
+        if SCALE_FORMAT is not None:  # only e2m1 has such scales
+            left = decode(nibbles(left), FORMAT, dtype)
+        elif PER_BYTE == 2 and scaling.zero_points is not None:
             k, _ = _first_columns(start, LOOP)
             zero_point = _of_groups(scaling.zero_points, weights, weights.rows, k, end, scaling.group_size)
             left = centered(left, zero_point, dtype)
@@ -174,10 +188,15 @@ def multiply(
             sums = tl.dot(left, right, sums, input_precision="ieee")
         else:
             if LOOP.scaled == "step":
-                sums += tl.dot(left, right, input_precision="ieee") * scale.to(tl.float32) * x_scale
+                sums += tl.dot(left, right, input_precision="ieee") * _scale_values(scale, SCALE_FORMAT) * x_scale
             else:
-                sums = tl.dot(left * scale.to(tl.float32), right.to(tl.float32) * x_scale, sums, input_precision="ieee")
+                sums = tl.dot(
+                    left * _scale_values(scale, SCALE_FORMAT),
+                    right.to(tl.float32) * x_scale,
+                    sums,
+                    input_precision="ieee",
+                )
             scale, x_scale = upcoming
     if LOOP.scaled == "once":
-        sums = sums * scale.to(tl.float32) * x_scale
+        sums = sums * _scale_values(scale, SCALE_FORMAT) * x_scale
     return sums if SLICES == 1 else tl.sum(sums, 0)

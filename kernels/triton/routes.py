@@ -25,15 +25,18 @@ class Routes(NamedTuple):
 
 
 @triton.jit
-def _experts_of(ids: Vector, route: tl.tensor, count: tl.tensor, experts: tl.tensor) -> tl.tensor:
+def _experts_of(ids: Vector, expert_map: Vector, route: tl.tensor, count: tl.tensor, experts: tl.tensor) -> tl.tensor:
     """An id out of range counts as one more expert, since a GPU cannot raise."""
     own = item(ids, route.to(tl.int64), route < count, -1)
+    if expert_map is not None:
+        own = item(expert_map, own.to(tl.int64), (own >= 0) & (own < experts), -1)
     return tl.where((own >= 0) & (own < experts), own, experts).to(tl.int32)
 
 
 @kernel
 def _plan_routes(
     ids: Vector,
+    expert_map: Vector,
     routes: Routes,
     count: tl.tensor,
     experts: tl.tensor,
@@ -47,7 +50,7 @@ def _plan_routes(
     for first_bin in range(0, expert, BINS):
         counts = tl.zeros((BINS,), tl.int32)
         for start in range(0, count, BLOCK):
-            own = _experts_of(ids, start + lane, count, experts)
+            own = _experts_of(ids, expert_map, start + lane, count, experts)
             is_counted = (own >= first_bin) & (own < tl.minimum(expert, first_bin + BINS))
             counts += tl.histogram(tl.where(is_counted, own - first_bin, 0), BINS, mask=is_counted).to(tl.int32)
         first_tile += tl.sum(tl.cdiv(counts, BLOCK_M))
@@ -55,7 +58,7 @@ def _plan_routes(
 
     end = begin
     for start in range(0, count, BLOCK):
-        is_mine = (_experts_of(ids, start + lane, count, experts) == expert) & (start + lane < count)
+        is_mine = (_experts_of(ids, expert_map, start + lane, count, experts) == expert) & (start + lane < count)
         tl.store(routes.order + end + tl.cumsum(is_mine.to(tl.int32)) - 1, start + lane, mask=is_mine)
         end += tl.sum(is_mine.to(tl.int32))
 
@@ -67,7 +70,7 @@ def _plan_routes(
         tl.store(routes.ends + tile, end, mask=tile < last_tile)
 
 
-def plan_routes(ids: torch.Tensor, experts: int, block_m: int) -> Routes:
+def plan_routes(ids: torch.Tensor, experts: int, block_m: int, expert_map: torch.Tensor | None = None) -> Routes:
     count = len(ids)
     tiles = min(experts + 1, count) + count // block_m
     experts_of_tiles, begins, ends = (scratch(ids, (tiles,), torch.int32) for _ in range(3))
@@ -75,6 +78,7 @@ def plan_routes(ids: torch.Tensor, experts: int, block_m: int) -> Routes:
     block = min(max(triton.next_power_of_2(count), 128), _MOST_AT_ONCE)
     _plan_routes[(experts + 1,)](
         vector(ids),
+        vector(expert_map),
         routes,
         count,
         experts,

@@ -9,7 +9,8 @@ from torch.nn.functional import linear
 from kernproof.reference.fake_quant.linear import FakeQuantMethod, WithWeights, require_plain
 from kernproof.reference.fake_quant.parallel import ParallelState
 from kernproof.reference.fake_quant.registry import QuantModule, QuantModuleRegistry
-from kernproof.reference.formulas.moe import gated, mix_experts
+from kernproof.reference.formulas.decoder.activations import gated
+from kernproof.reference.formulas.moe import mix_experts
 from kernproof.reference.layers import FusedMoE, UnquantizedFusedMoEMethod
 
 _PRODUCTS = ("w13", "w2")

@@ -1,10 +1,9 @@
 """The op of the MoE layers."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
-from torch.nn.functional import gelu, silu
 
 from kernproof._schema import (
     FLOATS,
@@ -13,6 +12,7 @@ from kernproof._schema import (
     Between,
     Call,
     Convention,
+    Flag,
     Integer,
     OneOf,
     Result,
@@ -20,21 +20,17 @@ from kernproof._schema import (
     op,
     register,
 )
+from kernproof.reference.formats import E4M3FN, FORMATS, decode
+from kernproof.reference.formulas.decoder import activations
+from kernproof.reference.formulas.decoder.activations import gated
 from kernproof.reference.formulas.quant.dequantize import exact_values
+from kernproof.reference.formulas.quant.groups import Groups
+from kernproof.reference.formulas.quant.schemes import SCHEMES
+from kernproof.reference.formulas.quant.symmetric import AMAX_FLOOR, SCALE_FLOOR, quantize
 
 CODES = (torch.int8, torch.float8_e4m3fn, torch.uint8)
-
-
-ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "silu": silu,
-    "gelu": gelu,
-    "gelu_tanh": partial(gelu, approximate="tanh"),
-}
-
-
-def gated(gate_up: torch.Tensor, activation: str) -> torch.Tensor:
-    gate, up = gate_up.tensor_split(2, dim=-1)
-    return ACTIVATIONS[activation](gate) * up
+ACTIVATIONS = {name: activations.ACTIVATIONS[name] for name in ("silu", "gelu", "gelu_tanh")}
+_FP4_BLOCKS = {SCHEMES[name].scales_dtype: SCHEMES[name].block for name in ("mxfp4", "nvfp4")}
 
 
 def mix_experts(
@@ -71,7 +67,22 @@ def _scale(weight: str, rows: str) -> Tensor:
         setattr(call, f"{weight}_row_groups", (getattr(call, rows) + call.group_rows - 1) // call.group_rows)
         return f"E {weight}_row_groups {weight}_groups"
 
-    return Tensor(shape, (torch.float32,))
+    def dtypes(call: Call) -> tuple[torch.dtype, ...]:
+        if weight == "w2" and call.w13_scale is not None:
+            return (call.w13_scale.dtype,)
+        return (torch.float32, *(_FP4_BLOCKS if call.w13.dtype == torch.uint8 else ()))
+
+    return Tensor(shape, dtypes)
+
+
+def _check_fp4(call: Call, name: str, width: int) -> None:
+    scale, global_scale = getattr(call, f"{name}_scale"), getattr(call, f"{name}_global_scale")
+    is_nvfp4 = scale is not None and scale.dtype == E4M3FN.dtype
+    if is_nvfp4 != (global_scale is not None):
+        raise ArgumentError(f"NVFP4 experts, and no others, need {name}_global_scale")
+    block = None if scale is None else _FP4_BLOCKS.get(scale.dtype)
+    if block and (scale.shape[2] * block != width or call.group_rows != 1):
+        raise ArgumentError(f"{name}_scale must have a scale for each {block} of a row's {width}, and no group_rows")
 
 
 def _result(call: Call) -> list[Result]:
@@ -81,16 +92,32 @@ def _result(call: Call) -> list[Result]:
             raise ArgumentError(f"quantized experts need {name}" if is_quantized else f"plain experts take no {name}")
         if is_quantized and (width % scale.shape[2] if scale.shape[2] else width):
             raise ArgumentError(f"{name} has {scale.shape[2]} groups per row, which do not divide the width {width}")
+        _check_fp4(call, name.removesuffix("_scale"), width)
     if call.group_rows != 1 and not is_quantized:
         raise ArgumentError("plain experts take no group_rows")
+    if call.input_format is not None and not is_quantized:
+        raise ArgumentError("plain experts take no input_format")
+    if call.group_inputs and call.input_format is None:
+        raise ArgumentError("group_inputs needs an input_format")
     return [Result((call.T, call.H), call.x.dtype)]
 
 
-def expert_weight(weights: torch.Tensor, scales: torch.Tensor | None, expert: int, group_rows: int) -> torch.Tensor:
+def expert_weight(
+    weights: torch.Tensor,
+    scales: torch.Tensor | None,
+    expert: int,
+    group_rows: int,
+    global_scales: torch.Tensor | None = None,
+) -> torch.Tensor:
     """In float64."""
     if scales is None:
         return weights[expert].double()
-    return exact_values(weights[expert], scales[expert], None, None, group_rows, "linear")
+    global_scale = None if global_scales is None else global_scales[expert]
+    return exact_values(weights[expert], scales[expert], None, global_scale, group_rows, "linear")
+
+
+def input_groups(rows: torch.Tensor, weight_scales: torch.Tensor, group_inputs: bool) -> Groups:
+    return Groups.of(rows.shape, rows.shape[1] // weight_scales.shape[2] if group_inputs and rows.numel() else None)
 
 
 @register
@@ -105,16 +132,22 @@ def expert_weight(weights: torch.Tensor, scales: torch.Tensor | None, expert: in
         "w13_scale": _scale("w13", "rows"),
         "w2_scale": _scale("w2", "H"),
         "group_rows": Integer(min=1, max=2**31),
+        "w13_global_scale": Tensor("E", (torch.float32,)),
+        "w2_global_scale": Tensor("E", (torch.float32,)),
+        "input_format": OneOf("int8", "e4m3fn"),
+        "group_inputs": Flag(),
     },
     results=("y",),
     infer=_result,
-    weights=("w13", "w2", "w13_scale", "w2_scale"),
+    weights=("w13", "w2", "w13_scale", "w2_scale", "w13_global_scale", "w2_global_scale"),
     conventions=(
         Convention("intermediates", ("input", "f32"), "the precision of what passes between the steps of an expert"),
         Convention("expert_sum", ("f32", "input"), "what a token's experts are summed in"),
         Convention("dequantized", ("f32", "input"), "the precision of a dequantized weight: float32, or that of x"),
         Convention("products", ("f32", "tf32"), "the precision in which float32 operands are multiplied"),
         Convention("subnormals", ("keep", "flush"), "whether a factor below 2^-126 may count as zero"),
+        SCALE_FLOOR,
+        AMAX_FLOOR,
     ),
     # An expert with few tokens and one with many sum in different orders.
     properties=("deterministic", "thread_invariant", "shows_nonfinite"),
@@ -130,16 +163,33 @@ def fused_moe(
     w13_scale: torch.Tensor | None = None,
     w2_scale: torch.Tensor | None = None,
     group_rows: int = 1,
+    w13_global_scale: torch.Tensor | None = None,
+    w2_global_scale: torch.Tensor | None = None,
+    input_format: str | None = None,
+    group_inputs: bool = False,
 ) -> torch.Tensor:
     """y[t] = the sum over k of topk_weights[t, k] * w2[e] @ (activation(w1[e] @ x[t]) * (w3[e] @ x[t])), in x's dtype.
 
     e is topk_ids[t, k], and -1 adds nothing. x is [T, H], w13 is [E, 2 * I, H] with w1's rows first, and w2 is
     [E, H, I]. Experts have the dtype of x, or are codes: int8, e4m3fn, or uint8 with two int4 in a byte, low nibble
-    first and zero at 8. Codes have float32 scales [E, groups of `group_rows` rows, groups along a row].
+    first and zero at 8. Codes have float32 scales [E, groups of `group_rows` rows, groups along a row]. Under e8m0
+    scales uint8 codes are MXFP4, and under e4m3fn scales NVFP4, with a float32 global scale for each expert.
+
+    With an `input_format`, x and the hidden values are quantized before their products with the codes, as in W8A8.
+    They get a dynamic scale for each row or, with `group_inputs`, for each of the weights' groups along it.
     """
 
+    def product(
+        rows: torch.Tensor, expert: int, weights: torch.Tensor, scales: Any, global_scales: Any
+    ) -> torch.Tensor:
+        if input_format is not None:
+            to, groups = FORMATS[input_format], input_groups(rows, scales, group_inputs)
+            codes, steps = quantize(rows, to, groups, None)
+            rows = decode(codes, to).double() * groups.spread(steps)
+        return rows @ expert_weight(weights, scales, expert, group_rows, global_scales).T
+
     def run(expert: int, rows: torch.Tensor) -> torch.Tensor:
-        hidden = gated(rows @ expert_weight(w13, w13_scale, expert, group_rows).T, activation)
-        return hidden @ expert_weight(w2, w2_scale, expert, group_rows).T
+        hidden = gated(product(rows, expert, w13, w13_scale, w13_global_scale), activation)
+        return product(hidden, expert, w2, w2_scale, w2_global_scale)
 
     return mix_experts(x.double(), topk_weights, topk_ids, run).to(x.dtype)

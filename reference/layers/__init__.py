@@ -1,5 +1,6 @@
 """Tensor-parallel layers. Each takes an `ops` object, which is how a model runs on kernels."""
 
+from kernproof.reference.layers.activation import SiluAndMul
 from kernproof.reference.layers.attention import Attention, CrossAttention, EncoderOnlyAttention, allocate_kv_caches
 from kernproof.reference.layers.base import process_weights_after_loading
 from kernproof.reference.layers.batch import AttentionMetadata, PagedSequences
@@ -67,6 +68,7 @@ __all__ = [
     "RotaryEmbedding",
     "RowParallelLinear",
     "SharedFusedMoE",
+    "SiluAndMul",
     "UnquantizedEmbeddingMethod",
     "UnquantizedFusedMoEMethod",
     "UnquantizedLinearMethod",

@@ -3,9 +3,11 @@
 from copy import deepcopy
 from typing import Any, Self
 
+import torch
 from torch import nn
 
 from kernproof.reference import ops as reference
+from kernproof.reference.formulas import find_op
 from kernproof.reference.layers.group import Group
 from kernproof.reference.layers.parallel_state import get_tp_group
 from kernproof.reference.layers.shards import Span
@@ -13,6 +15,12 @@ from kernproof.reference.layers.shards import Span
 
 def ops_or_reference(ops: Any) -> Any:
     return reference if ops is None else ops
+
+
+def needs_formula(*values: Any) -> bool:
+    """Ops have no gradient, and do not take float64."""
+    tensors = [each for each in values if isinstance(each, torch.Tensor)]
+    return any(each.dtype == torch.float64 or (each.requires_grad and torch.is_grad_enabled()) for each in tensors)
 
 
 class Layer(nn.Module):
@@ -32,6 +40,11 @@ class Layer(nn.Module):
     @property
     def label(self) -> str:
         return self.prefix or type(self).__name__
+
+    def call(self, op: str, *arguments: Any, **options: Any) -> Any:
+        """That op of `self.ops` or, where no op will do, its formula in plain torch."""
+        function = find_op(op).formula if needs_formula(*arguments, *options.values()) else getattr(self.ops, op)
+        return function(*arguments, **options)
 
     def share(self, total: int, what: str) -> Span:
         """This rank's even share of an axis."""

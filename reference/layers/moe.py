@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from kernproof.reference.formulas.decoder.routing import SCORING
 from kernproof.reference.formulas.moe import ACTIVATIONS
 from kernproof.reference.layers.base import Layer
 from kernproof.reference.layers.methods import QuantizationConfig, method_for
 from kernproof.reference.layers.moe_method import UnquantizedFusedMoEMethod
-from kernproof.reference.layers.routing import SCORING, route
 from kernproof.reference.layers.shards import (
     LoadedNames,
     Span,
@@ -138,9 +138,15 @@ class FusedMoE(Layer):
                 hidden_states=hidden_states, gating_output=router_logits, topk=self.top_k, renormalize=self.renormalize
             )
         else:
-            bias = self.e_score_correction_bias
-            weights, experts = route(router_logits, self.top_k, self.renormalize, self.scoring_func, bias, self.groups)
+            weights, ids = self.call("moe_route", router_logits, self.top_k, **self._routing_options())
+            experts = ids.long()
         return weights.float() * self.routed_scaling_factor, experts
+
+    def _routing_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"scoring": self.scoring_func, "renormalize": bool(self.renormalize)}
+        if self.e_score_correction_bias is not None:
+            options["bias"] = self.e_score_correction_bias.float()
+        return options | dict(zip(("num_groups", "top_groups"), self.groups or (), strict=False))
 
     def forward(self, hidden_states: torch.Tensor, router_logits: torch.Tensor) -> Any:
         wanted = [*hidden_states.shape[:-1], self.global_num_experts]

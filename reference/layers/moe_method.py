@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-from kernproof.reference.formulas.moe import gated, mix_experts
+from kernproof.reference.formulas.decoder.activations import gated
+from kernproof.reference.formulas.moe import mix_experts
+from kernproof.reference.layers.base import needs_formula
 from kernproof.reference.layers.shards import new_parameter
 
 
@@ -30,8 +32,7 @@ class UnquantizedFusedMoEMethod:
     def apply(self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor) -> torch.Tensor:
         """The weighted sum of each token's experts. `topk_ids` count this rank's experts; -1 is one held elsewhere."""
         w13, w2, activation = layer.w13_weight, layer.w2_weight, layer.activation
-        needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in (x, w13, w2, topk_weights))
-        if needs_gradient or x.dtype == torch.float64:  # the op has neither
+        if needs_formula(x, w13, w2, topk_weights):
             return mix_experts(
                 x, topk_weights, topk_ids, lambda at, rows: linear(gated(linear(rows, w13[at]), activation), w2[at])
             )

@@ -41,8 +41,9 @@ def init_vllm_registered_model(
     named = architectures or config.hf_config.get("architectures") or []
     names = list(named) if isinstance(named, list | tuple) else [named]
     # Imported late, since the models are built on this package.
-    llama = import_module("kernproof.reference.models").LlamaForCausalLM
-    known = {"LlamaForCausalLM": llama, "MistralForCausalLM": llama} | _REGISTERED
+    models = import_module("kernproof.reference.models")
+    known = {name: getattr(models, name) for name in models.__all__ if name.endswith("ForCausalLM")}
+    known |= {"MistralForCausalLM": models.LlamaForCausalLM} | _REGISTERED
     for name in map(str, names):
         if name in known:
             config = replace(config, hf_config={**config.hf_config, "architectures": names})

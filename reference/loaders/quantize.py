@@ -31,9 +31,9 @@ def _group_size(hf_config: Mapping[str, Any]) -> int:
 
 
 def quantized(weights: Weights, scheme: str, hf_config: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Whole tensors are quantized before they are cut, so every number of ranks gets the same codes."""
+    """Whole tensors are quantized before they are cut, so every number of ranks gets the same codes. Experts stay."""
     for name, tensor in weights:
-        if not name.endswith("_proj.weight") or tensor.dim() != 2:
+        if not name.endswith("_proj.weight") or ".experts." in name or tensor.dim() != 2:
             yield name, tensor
         elif scheme == "w4a16":
             codes, scales, _ = quant_int4(tensor, group_size=_group_size(hf_config))

@@ -1,21 +1,23 @@
-"""Llama, on flat batches of tokens, for any number of tensor-parallel ranks and pipeline stages."""
+"""Llama and its relatives, on flat batches of tokens, for any number of tensor-parallel ranks and pipeline stages."""
 
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from torch.nn.functional import silu
 
 from kernproof.reference.layers import (
     Attention,
     AttentionMetadata,
+    FusedMoE,
     LogitsProcessor,
     MergedColumnParallelLinear,
     ParallelLMHead,
     QKVParallelLinear,
+    ReplicatedLinear,
     RMSNorm,
     RotaryEmbedding,
     RowParallelLinear,
+    SiluAndMul,
     VocabParallelEmbedding,
     get_pp_group,
 )
@@ -33,11 +35,15 @@ from kernproof.reference.loaders import (
 )
 from kernproof.reference.loaders.auto import listing
 from kernproof.reference.loaders.mapper import Weights
-from kernproof.reference.models.llama_config import LlamaConfig
+from kernproof.reference.models.llama_config import Experts, LlamaConfig
 
 
 def _options(build: ModelConfig, prefix: str) -> dict[str, Any]:
     return {"params_dtype": build.dtype, "quant_config": build.quant_config, "ops": build.ops, "prefix": prefix}
+
+
+def _norm(size: int, config: LlamaConfig, build: ModelConfig, prefix: str) -> RMSNorm:
+    return RMSNorm(size, config.rms_norm_eps, build.dtype, prefix=prefix, ops=build.ops)
 
 
 def _layer_number(prefix: str) -> int:
@@ -58,11 +64,25 @@ class LlamaMLP(nn.Module):
         self.gate_up_proj = MergedColumnParallelLinear(
             hidden, [width, width], bias, **_options(build, f"{prefix}.gate_up_proj")
         )
+        self.act_fn = SiluAndMul(f"{prefix}.act_fn", build.ops)
         self.down_proj = RowParallelLinear(width, hidden, bias, **_options(build, f"{prefix}.down_proj"))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        gate, up = self.gate_up_proj(x)[0].chunk(2, dim=-1)
-        return self.down_proj(silu(gate) * up)[0]
+        return self.down_proj(self.act_fn(self.gate_up_proj(x)[0]))[0]
+
+
+class SparseMLP(nn.Module):
+    def __init__(self, hidden: int, experts: Experts, build: ModelConfig, prefix: str) -> None:
+        super().__init__()
+        self.gate = ReplicatedLinear(hidden, experts.total, False, **_options(build, f"{prefix}.gate"))
+        self.experts = FusedMoE(
+            *(experts.total, experts.top_k, hidden, experts.width),
+            renormalize=experts.renormalize,
+            **_options(build, f"{prefix}.experts"),
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.experts(x, self.gate(x)[0])
 
 
 class LlamaAttention(nn.Module):
@@ -70,11 +90,16 @@ class LlamaAttention(nn.Module):
         super().__init__()
         hidden, size, heads = config.hidden_size, config.head_dim, config.num_attention_heads
         self.qkv_proj = qkv = QKVParallelLinear(
-            *(hidden, size, heads, config.num_key_value_heads, config.attention_bias),
+            *(hidden, size, heads, config.num_key_value_heads, config.qkv_bias),
             **_options(build, f"{prefix}.qkv_proj"),
         )
         self.sizes = qkv.output_partition_sizes
-        self.rotary_emb = RotaryEmbedding(size, config.rope_theta, config.rope_scaling)
+        self.q_norm, self.k_norm = (
+            _norm(size, config, build, f"{prefix}.{name}_norm") if config.qk_norm else None for name in "qk"
+        )
+        self.rotary_emb = RotaryEmbedding(
+            size, config.rope_theta, config.rope_scaling, inplace=True, prefix=f"{prefix}.rotary_emb", ops=build.ops
+        )
         self.attn = Attention(
             *(qkv.num_heads, size, size**-0.5, qkv.num_kv_heads),
             per_layer_sliding_window=config.layer_windows[_layer_number(prefix)],
@@ -87,6 +112,8 @@ class LlamaAttention(nn.Module):
 
     def forward(self, positions: torch.Tensor, x: torch.Tensor, metadata: AttentionMetadata | None) -> torch.Tensor:
         query, key, value = self.qkv_proj(x)[0].split(self.sizes, dim=-1)
+        if self.q_norm is not None and self.k_norm is not None:
+            query, key = self.q_norm.by_heads(query), self.k_norm.by_heads(key)
         query, key = self.rotary_emb(positions, query, key)
         return self.o_proj(self.attn(query, key, value, metadata))[0]
 
@@ -94,14 +121,26 @@ class LlamaAttention(nn.Module):
 class LlamaDecoderLayer(nn.Module):
     def __init__(self, config: LlamaConfig, build: ModelConfig, prefix: str) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, build.dtype)
+        self.input_layernorm = _norm(config.hidden_size, config, build, f"{prefix}.input_layernorm")
         self.self_attn = LlamaAttention(config, build, f"{prefix}.self_attn")
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, build.dtype)
-        self.mlp = LlamaMLP(config, build, f"{prefix}.mlp")
+        self.post_attention_layernorm = _norm(config.hidden_size, config, build, f"{prefix}.post_attention_layernorm")
+        self.mlp: nn.Module
+        if config.experts and _layer_number(f"{prefix}.mlp") in config.experts.layers:
+            self.mlp = SparseMLP(config.hidden_size, config.experts, build, f"{prefix}.mlp")
+        else:
+            self.mlp = LlamaMLP(config, build, f"{prefix}.mlp")
 
-    def forward(self, positions: torch.Tensor, x: torch.Tensor, metadata: AttentionMetadata | None) -> torch.Tensor:
-        x = x + self.self_attn(positions, self.input_layernorm(x), metadata)
-        return x + self.mlp(self.post_attention_layernorm(x))
+    def forward(
+        self,
+        positions: torch.Tensor,
+        x: torch.Tensor,
+        metadata: AttentionMetadata | None,
+        residual: torch.Tensor | None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The hidden states are x + residual, before and after. The next norm adds them, in place."""
+        x, residual = (self.input_layernorm(x), x.clone()) if residual is None else self.input_layernorm(x, residual)
+        x, residual = self.post_attention_layernorm(self.self_attn(positions, x, metadata), residual)
+        return self.mlp(x), residual
 
 
 class LlamaModel(nn.Module):
@@ -115,12 +154,15 @@ class LlamaModel(nn.Module):
             config.num_hidden_layers, lambda prefix: LlamaDecoderLayer(config, build, prefix), f"{prefix}.layers"
         )
         last = get_pp_group().is_last_rank
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, build.dtype) if last else PPMissingLayer()
+        self.norm = _norm(config.hidden_size, config, build, f"{prefix}.norm") if last else PPMissingLayer()
 
     def forward(self, positions: torch.Tensor, x: torch.Tensor, metadata: AttentionMetadata | None) -> torch.Tensor:
+        residual = None
         for index in range(self.start_layer, self.end_layer):
-            x = self.layers[index](positions, x, metadata)
-        return self.norm(x)
+            x, residual = self.layers[index](positions, x, metadata, residual)
+        if residual is None:
+            return self.norm(x)
+        return x + residual if isinstance(self.norm, PPMissingLayer) else self.norm(x, residual)[0]
 
 
 def _note_state_dict(model: Any, keys: Any) -> None:
@@ -209,5 +251,6 @@ class LlamaForCausalLM(nn.Module):
     def _matters(self, weight: tuple[str, torch.Tensor]) -> bool:
         """GPTQ's tools store a bias of zeros for layers that have none."""
         name, tensor = weight
-        has_bias = self.config.attention_bias if "self_attn." in name else self.config.mlp_bias
+        of_attention = self.config.attention_bias if ".o_proj." in name else self.config.qkv_bias
+        has_bias = of_attention if "self_attn." in name else self.config.mlp_bias
         return not name.endswith("_proj.bias") or has_bias or bool(tensor.any())

@@ -1,18 +1,38 @@
-"""The settings of config.json that a Llama depends on."""
+"""The settings of config.json that a Llama or a Qwen depends on."""
 
 import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
+from kernproof.reference.formulas.decoder.routing import MOST_EXPERTS
 from kernproof.reference.loaders.settings import end_tokens, is_off, refuse_misspelled, refuse_unknown
 
 _MAX_LAYERS = 4096
 _MAX_HEAD_SIZE = 4096
 _MAX_SIZE = 2**24
-_MISTRAL_WINDOW = 4096
-_ARCHITECTURES = {"LlamaForCausalLM": "llama", "MistralForCausalLM": "mistral"}
+_WINDOW = 4096
+_ARCHITECTURES = {
+    "LlamaForCausalLM": "llama",
+    "MistralForCausalLM": "mistral",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+    "Qwen3MoeForCausalLM": "qwen3_moe",
+}
+_OF_QWEN = "use_sliding_window max_window_layers"
+_OF_A_FAMILY = {
+    "qwen2": _OF_QWEN,
+    "qwen3": _OF_QWEN,
+    "qwen3_moe": f"""{_OF_QWEN} num_experts num_local_experts num_experts_per_tok moe_intermediate_size norm_topk_prob
+        decoder_sparse_step mlp_only_layers output_router_logits router_aux_loss_coef""",
+}
+_DEFAULTS: dict[str | None, dict[str, int]] = {
+    "qwen2": {"num_key_value_heads": 32},
+    "qwen3": {"num_key_value_heads": 32, "head_dim": 128},
+    "qwen3_moe": {"num_key_value_heads": 4},
+}
+"""Where transformers fills in other values than for a Llama."""
 _ONLY = {"hidden_act": "silu", "rope_interleaved": False, "partial_rotary_factor": 1, "is_causal": True}
 _ALSO_READ = """architectures model_type dtype torch_dtype quantization_config compression_config eos_token_id
     rope_parameters original_max_position_embeddings max_position_embeddings layer_types"""
@@ -28,6 +48,14 @@ _ROPE_SETTINGS = {
     "linear": "factor original_max_position_embeddings",
     "llama3": "factor original_max_position_embeddings low_freq_factor high_freq_factor",
 }
+
+
+class Experts(NamedTuple):
+    total: int
+    top_k: int
+    width: int
+    renormalize: bool
+    layers: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -48,12 +76,18 @@ class LlamaConfig:
     mlp_bias: bool
     tie_word_embeddings: bool
     eos_token_ids: tuple[int, ...]
+    qkv_bias: bool
+    """`attention_bias` is also that of the attention's output."""
+    qk_norm: bool
+    experts: Experts | None
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> "LlamaConfig":
         """Takes the spellings of transformers 4 and 5, and refuses settings that would be ignored."""
         family, rope = _family(config), _rope(config)
-        given = {name: value for name, value in {**config, **rope}.items() if value is not None}
+        given = {
+            name: value for name, value in {**_DEFAULTS.get(family, {}), **config, **rope}.items() if value is not None
+        }
         for name, only in _ONLY.items():
             if given.get(name, only) != only:
                 raise ValueError(f"{name}={given[name]!r} is not supported, only {only!r}")
@@ -77,12 +111,24 @@ class LlamaConfig:
 
         hidden, heads = size("hidden_size"), size("num_attention_heads")
         layers = size("num_hidden_layers", limit=_MAX_LAYERS)
-        # As in transformers, only Mistral has a window, and it has one unless its config says null.
-        has_window = family == "mistral" and config.get("sliding_window", _MISTRAL_WINDOW) is not None
-        window = size("sliding_window", _MISTRAL_WINDOW) if has_window else None
+        is_qwen = family in _OF_A_FAMILY
+        # As in transformers, Mistral has a window unless its config says null, and Qwen only if it is switched on.
+        may_slide = family == "mistral" or (is_qwen and flag("use_sliding_window"))
+        window = size("sliding_window", _WINDOW) if may_slide and config.get("sliding_window", 1) is not None else None
+        kinds = None if family == "qwen3_moe" else given.get("layer_types")
+        if family in ("qwen2", "qwen3") and window and is_off(kinds):
+            if type(first := given.get("max_window_layers", 28)) is not int:
+                raise ValueError(f"max_window_layers must be an integer, got {first!r}")
+            kinds = ["sliding_attention" if index >= first else "full_attention" for index in range(layers)]
+        experts = None
+        if family == "qwen3_moe":
+            count = size("num_local_experts" if "num_local_experts" in given else "num_experts", 128, MOST_EXPERTS)
+            sparse = _sparse_layers(layers, size("decoder_sparse_step", 1), given.get("mlp_only_layers", []))
+            width = size("moe_intermediate_size", 768)
+            experts = Experts(count, size("num_experts_per_tok", 8, count), width, flag("norm_topk_prob"), sparse)
         # In a Llama, transformers' cache would obey one and its mask would not.
         if family == "llama" and size("sliding_window", _MAX_SIZE) < size("max_position_embeddings", _MAX_SIZE):
-            raise ValueError(f"sliding_window={given['sliding_window']} is supported only for Mistral")
+            raise ValueError(f"sliding_window={given['sliding_window']} is supported only for Mistral and Qwen")
         return cls(
             vocab_size=size("vocab_size"),
             hidden_size=hidden,
@@ -95,11 +141,14 @@ class LlamaConfig:
             rope_theta=number("rope_theta", 10000.0),
             rope_scaling=rope,
             sliding_window=window,
-            layer_windows=_layer_windows(given.get("layer_types"), layers, window),
-            attention_bias=flag("attention_bias"),
-            mlp_bias=flag("mlp_bias"),
+            layer_windows=_layer_windows(kinds, layers, window),
+            attention_bias=family != "qwen2" and flag("attention_bias"),
+            mlp_bias=not is_qwen and flag("mlp_bias"),
             tie_word_embeddings=flag("tie_word_embeddings"),
             eos_token_ids=end_tokens(config),
+            qkv_bias=family == "qwen2" or flag("attention_bias"),
+            qk_norm=family in ("qwen3", "qwen3_moe"),
+            experts=experts,
         )
 
 
@@ -110,15 +159,22 @@ def _family(config: Mapping[str, Any]) -> str | None:
     if names and not built_in:
         return None
     known = {*(each.name for each in fields(LlamaConfig)), *_ONLY, *_ALSO_READ.split(), *_WITHOUT_EFFECT.split()}
-    known -= {"layer_windows", "eos_token_ids"}
+    known -= {"layer_windows", "eos_token_ids", "qkv_bias", "qk_norm", "experts"}
+    # transformers chooses its code by this, whatever the architecture is called.
+    family = config.get("model_type") or [*built_in, "llama"][0]
+    known |= set(_OF_A_FAMILY.get(str(family), "").split())
     refuse_misspelled(config, known)
     suspect = {name: value for name, value in config.items() if _OF_THE_COMPUTATION.search(str(name).lower())}
     refuse_unknown({name: value for name, value in suspect.items() if not name.startswith("_")}, known, "a model")
-    # transformers chooses its code by this, whatever the architecture is called.
-    family = config.get("model_type") or [*built_in, "llama"][0]
-    if family not in ("llama", "mistral", "ministral"):
-        raise ValueError(f"model_type={family!r} is not supported, only 'llama' and 'mistral'")
-    return "llama" if family == "llama" else "mistral"
+    if family not in (*_ARCHITECTURES.values(), "ministral"):
+        raise ValueError(f"model_type={family!r} is not supported, only {', '.join(_ARCHITECTURES.values())}")
+    return "mistral" if family == "ministral" else family
+
+
+def _sparse_layers(layers: int, step: int, dense: Any) -> frozenset[int]:
+    if not isinstance(dense, list | tuple) or any(type(each) is not int for each in dense):
+        raise ValueError(f"mlp_only_layers must be a list of layers' numbers, got {dense!r:.200}")
+    return frozenset(range(step - 1, layers, step)) - set(dense)
 
 
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:

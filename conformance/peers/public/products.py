@@ -77,3 +77,29 @@ def liger(function: Any, x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tenso
 @experts("flag_gems.fused.fused_moe:fused_experts_impl", dtypes="bf16")
 def flag_gems(run: Function, x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
     return run(x, w13, w2, topk_weights, topk_ids.int())
+
+
+@public(
+    "w8a8-experts",
+    "fused_moe",
+    "flag_gems.fused.fused_moe:fused_experts_impl",
+    contiguous=True,
+    dtypes="bf16",
+    multiple_of={"E": 8},
+    at_most={"E": 16},
+    only={"routing": ["even", "same"], "experts": ["int8"], "input_format": ["int8"], "group_size": ["row"]},
+    conventions={"amax_floor": 1e-10, "dequantized": "input"},
+)
+def flag_gems_w8a8(
+    run: Function,
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    w13_scale: Tensor,
+    w2_scale: Tensor,
+    input_format: str,
+) -> Tensor:
+    scales = {"w1_scale": w13_scale[..., 0], "w2_scale": w2_scale[..., 0]}
+    return run(x, w13, w2, topk_weights, topk_ids.int(), use_int8_w8a8=True, per_channel_quant=True, **scales)

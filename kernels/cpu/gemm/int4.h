@@ -30,8 +30,10 @@ class Int4Decoder {
   }
 
   explicit KERNPROOF_INLINE Int4Decoder(int zero_point)
-      : low_(both_halves(kSmallIntegerBytes[0].data() + 15 - zero_point)),
-        high_(both_halves(kSmallIntegerBytes[1].data() + 15 - zero_point)) {}
+      : Int4Decoder(kSmallIntegerBytes[0].data() + 15 - zero_point, kSmallIntegerBytes[1].data() + 15 - zero_point) {}
+  // Or into any 16 bfloat16, given their bytes.
+  KERNPROOF_INLINE Int4Decoder(const uint8_t* low, const uint8_t* high)
+      : low_(both_halves(low)), high_(both_halves(high)) {}
 
   KERNPROOF_INLINE void decode(const void* bytes, F32 (&values)[kVectors]) const {
     const auto codes = __m256i((U32(both_halves(bytes)) >> U32{0, 0, 0, 0, 4, 4, 4, 4}) & 0x0F0F0F0F);
@@ -51,8 +53,8 @@ class Int4Decoder {
   static constexpr int code_at(int place) { return place / 8 * 8 + place % 4 * 2 + place / 4 % 2; }
 
   explicit KERNPROOF_INLINE Int4Decoder(int zero_point)
-      : low_(vld1q_u8(kSmallIntegerBytes[0].data() + 15 - zero_point)),
-        high_(vld1q_u8(kSmallIntegerBytes[1].data() + 15 - zero_point)) {}
+      : Int4Decoder(kSmallIntegerBytes[0].data() + 15 - zero_point, kSmallIntegerBytes[1].data() + 15 - zero_point) {}
+  KERNPROOF_INLINE Int4Decoder(const uint8_t* low, const uint8_t* high) : low_(vld1q_u8(low)), high_(vld1q_u8(high)) {}
 
   KERNPROOF_INLINE void decode(const void* bytes, F32 (&values)[kVectors]) const {
     const U8 pairs = read_unaligned<U8>(bytes), even = pairs & 15, odd = pairs >> 4;

@@ -32,6 +32,11 @@ KERNPROOF_INLINE void store(Half* to, F32 value) {
   write_unaligned(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+#define KERNPROOF_TRUNCATE
+KERNPROOF_INLINE I16 truncate_to_halves(F32 a, F32 b) {
+  return I16(_mm256_set_m128i(_mm256_cvtps_ph(b, _MM_FROUND_TO_ZERO), _mm256_cvtps_ph(a, _MM_FROUND_TO_ZERO)));
+}
+
 KERNPROOF_INLINE I16 narrow(I32 a, I32 b) { return I16(_mm256_packs_epi32(__m256i(a), __m256i(b))); }
 KERNPROOF_INLINE I8 narrow(I16 a, I16 b) { return I8(_mm256_packs_epi16(__m256i(a), __m256i(b))); }
 

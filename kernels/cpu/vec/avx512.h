@@ -24,6 +24,12 @@ KERNPROOF_INLINE void store(Half* to, F32 value) {
   write_unaligned(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+#define KERNPROOF_TRUNCATE
+KERNPROOF_INLINE I16 truncate_to_halves(F32 a, F32 b) {
+  const __m256i low = _mm512_cvtps_ph(a, _MM_FROUND_TO_ZERO), high = _mm512_cvtps_ph(b, _MM_FROUND_TO_ZERO);
+  return I16(_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1));
+}
+
 KERNPROOF_INLINE I16 narrow(I32 a, I32 b) { return I16(_mm512_packs_epi32(__m512i(a), __m512i(b))); }
 KERNPROOF_INLINE I8 narrow(I16 a, I16 b) { return I8(_mm512_packs_epi16(__m512i(a), __m512i(b))); }
 

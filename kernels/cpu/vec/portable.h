@@ -34,6 +34,8 @@ KERNPROOF_INLINE I16 multiply_bytes(U8 a, I8 b) {
 
 // A set that defines KERNPROOF_LOOK_UP also has look_up(table, places), whose lane i is table[places[i] % kLanes].
 
+// A set that defines KERNPROOF_TRUNCATE also has truncate_to_halves(a, b): two vectors as float16, rounded to zero.
+
 // A set that defines KERNPROOF_BYTE_DOT also has dot_bytes(sums, a, raised), to be used if has_byte_dot() says so.
 // It adds to each lane the four products of its bytes. Those of `raised` are kByteDotOffset too large, since some sets
 // want one side unsigned.

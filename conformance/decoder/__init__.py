@@ -1,0 +1,1 @@
+"""Tests of the ops between a decoder layer's products."""

@@ -1,0 +1,1 @@
+"""The ops of a decoder layer that lie between its products."""
