@@ -47,6 +47,20 @@ GPU_BENCHMARKS: dict[str, dict[str, str]] = {
         "decode-16x4096-fp8": f"B=16,L=4096,{_ATTENTION},{_FP8_CACHE}",
         "prefill-4x4096": f"B=4,L=4096,Q=4096,phase=prefill,{_ATTENTION.replace('H=8', 'H=2')}",  # one of four ranks
     },
+    "mla_attention": {
+        f"decode-{B}x4096x{H}": f"B={B},L=4096,H={H},size=64,dtype=bf16,lengths=equal,index=int32"
+        for B, H in ((32, 16), (8, 128))
+    },
+    "merge_attention": {"2x8192x16x128": "S=2,T=8192,H=16,D=128,dtype=bf16"},
+    "causal_conv1d": {
+        name: f"{batch},C=8192,dtype=bf16,activation=silu"
+        for name, batch in (("decode-256", "B=256"), ("prefill-4x1024", "B=4,Q=1024"))
+    },
+    "gated_delta_rule": {
+        name: f"{batch},H=16,group=2,K=128,V=128,dtype=bf16,normalize=yes"
+        for name, batch in (("decode-64", "B=64"), ("prefill-4x512", "B=4,Q=512"))
+    },
+    "rejection_sample": {"64x3x128256": "B=64,N=3,V=128256,values=peaked"},
     "scaled_mm_int8": _products((1, 16, 128, 4096)),
     "scaled_mm_fp8": {
         **_products((16, 4096)),

@@ -28,6 +28,10 @@ DECODE_AND_PREFILL = [f"M={M},N=256,K=512" for M in (16, 512)]
 # These get a served model's kernels from far less data. The other ops take their first benchmark.
 SERVED = {
     "paged_attention": [f"B=2,L=512,group=4,{HEADS}", f"B=1,L=512,Q=256,phase=prefill,group=4,{HEADS}"],
+    "mla_attention": ["B=2,L=512,H=16,size=64,dtype=bf16,index=int32"],
+    "merge_attention": ["S=2,T=64,H=32,D=128,dtype=bf16"],
+    "rejection_sample": ["B=2,N=3,V=128256,greedy=some"],
+    "gated_delta_rule": ["B=2,H=2,group=2,K=128,V=128,dtype=bf16,normalize=yes"],
     "kv_gather": [f"B=2,L=512,{HEADS}"],
     "kv_write": [f"T=512,{HEADS}"],
     "scaled_mm_int8": DECODE_AND_PREFILL,

@@ -14,7 +14,7 @@ from kernproof.conformance.candidates import named_candidate
 from kernproof.conformance.specs import spec_of
 
 INTEGER_PRODUCTS = ("scaled_mm_int8", "mm_w4a8")
-IN_PAIRS = ("mm_w4a16", "scaled_mm_fp8", "fused_moe", "paged_attention")
+IN_PAIRS = ("mm_w4a16", "scaled_mm_fp8", "fused_moe", "paged_attention", "mla_attention")
 OPS_OF = {
     "avx-vnni": INTEGER_PRODUCTS,
     "vnni": INTEGER_PRODUCTS,

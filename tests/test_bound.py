@@ -131,7 +131,9 @@ def _attention(dtype, values="normal"):
     q, k, v = (_floats(seed, (count, 2, 128), values, dtype) for seed, count in enumerate((8, 2048, 2048)))
     q *= values == "normal"  # or all scores are equal
     conventions = {name: each.settings[0] for name, each in spec_of("paged_attention").op.conventions.items()}
-    _, error = attention_bound.true_and_error(q, k, v, 128**-0.5, torch.zeros(8, 2048, dtype=torch.bool), conventions)
+    _, error, *_ = attention_bound.true_and_error(
+        q, k, v, 128**-0.5, torch.zeros(8, 2048, dtype=torch.bool), conventions
+    )
     heads_first = [each.transpose(0, 1)[None] for each in (q, k, v)]
     return near_of(lambda: F.scaled_dot_product_attention(*heads_first)[0].transpose(0, 1)), error
 

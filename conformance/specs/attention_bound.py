@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from kernproof.conformance.specs.product_contract import lost_of_subnormals
 
@@ -12,6 +13,24 @@ _U = 2.0**-24
 _TF32 = 2.0**-10  # tensor cores truncate
 _EXP = 8 * _U  # 4 ulp, which covers libm, vector libraries and a GPU's ex2
 _SMALLEST = 2.0**-126
+_TANH = 32 * _U  # absolute, as 2 * sigmoid(2x) - 1 has it
+_APPROXIMATE_TANH = 2.0**-11
+
+
+class Bound(NamedTuple):
+    """float64 results [queries, heads, D] and [queries, heads], each with its error before the last rounding."""
+
+    output: torch.Tensor
+    output_error: torch.Tensor
+    lse: torch.Tensor
+    lse_error: torch.Tensor
+
+
+class Alibi(NamedTuple):
+    slopes: torch.Tensor
+    behind: torch.Tensor
+    """[queries, keys]: each key's distance."""
+    length: int
 
 
 def true_and_error(
@@ -21,8 +40,11 @@ def true_and_error(
     scale: float,
     hidden: torch.Tensor,
     conventions: Mapping[str, Any],
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """One sequence's float64 result [queries, heads, D], and its error before the last rounding.
+    soft_cap: float | None = None,
+    alibi: Alibi | None = None,
+    sinks: torch.Tensor | None = None,
+) -> Bound:
+    """Of one sequence. `hidden` is [queries, keys], or that for each KV head.
 
     Sums are in float32, in any order and with any online rescaling. The other rounding points are conventions.
     The result is NaN where a query sees a NaN.
@@ -43,25 +65,20 @@ def true_and_error(
         error = (3 * _U + factor) * (by @ sizes)
         return error + by @ (x.to(dtype).double() - x).abs() if is_narrowed else error
 
+    def by_row(of_heads: torch.Tensor) -> torch.Tensor:
+        return of_heads.double().view(heads, -1, 1).repeat_interleave(len(query), 1)
+
+    group = query.shape[1] // heads
     is_narrowed = conventions["dequantized"] == "query" and key.dtype != dtype
     unscaled = query.double().unflatten(1, (heads, -1)).permute(1, 2, 0, 3).flatten(1, 2)
     q = unscaled * scale
-    key, value, hidden = laid_out(key).mT, laid_out(value), hidden.repeat(query.shape[1] // heads, 1)
-    sees_nan = None
+    key, value, hidden = laid_out(key).mT, laid_out(value), hidden.tile(group, 1)
+    sees_nan = sees_nan_key = None
     if (key.sum() + value.sum()).isnan():
         sees_nan = (~hidden).double() @ (value.isnan() | key.isnan().any(1)[:, :, None]).double() > 0
+        sees_nan_key = (~hidden).double() @ key.isnan().any(1)[:, :, None].double() > 0
         key, value = key.nan_to_num(0.0), value.nan_to_num(0.0)
     key_sizes, value_sizes = key.abs(), value.abs()
-
-    scores = (q @ key).masked_fill_(hidden, -math.inf)
-    weights, top = scores.softmax(-1), scores.amax(-1, keepdim=True)
-    true = weights @ value
-    terms = (scores > top + math.log(_SMALLEST) - 20).sum(-1, keepdim=True)
-    if not q.any():
-        # Weights of 1 or 1 / terms and whole values then sum exactly in any order, also where tensor cores truncate.
-        # Only a kernel's rescalings round, and it has none for fewer than 16 tokens.
-        is_whole = (value == value.round()).flatten(1).all(1) & (value_sizes.sum(1).amax(1) < 2**24)
-        terms = terms.where((terms & (terms - 1) != 0) | ~is_whole[:, None, None], terms.minimum(terms // 16 + 16))
 
     # A score's error: its dot product, the scale and log2(e), and subtracting the maximum, at once or in steps.
     relative, absolute = precision("scaled_query")
@@ -70,7 +87,33 @@ def true_and_error(
     slip += 2.0**-149 * unscaled.abs().sum(-1, keepdim=True)  # a key may underflow where it meets the scale first
     if (lost := lost_of_subnormals(key, conventions)) is not None:
         slip += (q.abs() + q_error) @ lost
-    slip += 4 * _U * (top - scores).masked_fill_(hidden, 0.0) + 2 * _U * top.abs()
+    scores = q @ key
+    if soft_cap is not None:
+        steepest = ((scores.abs() - slip).clamp_(min=0) / soft_cap).cosh_() ** -2
+        slip = steepest * (slip + 4 * _U * scores.abs()) + _TANH * soft_cap
+        scores = soft_cap * (scores / soft_cap).tanh_()
+        slip += _APPROXIMATE_TANH * scores.abs() if conventions["tanh"] == "approximate" else 0.0
+    if alibi is not None:  # a kernel may shift all of a row's scores alike, and round them there
+        shift = alibi.length if conventions["alibi_origin"] == "start" else len(query)
+        slopes, behind = by_row(alibi.slopes), alibi.behind.tile(group, 1)
+        slip += 6 * _U * (slopes.abs() * (behind.abs() + shift) + scores.abs())
+        scores = scores - slopes * behind
+    scores.masked_fill_(hidden, -math.inf)
+    if sinks is not None:  # one more key, whose value is zero
+        sink = by_row(sinks)
+        scores, slip = torch.cat([scores, sink], 2), torch.cat([slip, 4 * _U * sink.abs().nan_to_num(posinf=0.0)], 2)
+        hidden, value, value_sizes = pad(hidden, (0, 1)), pad(value, (0, 0, 0, 1)), pad(value_sizes, (0, 0, 0, 1))
+
+    weights, top = scores.softmax(-1), scores.amax(-1, keepdim=True)
+    true = weights @ value
+    terms = (scores > top + math.log(_SMALLEST) - 20).sum(-1, keepdim=True)
+    if alibi is None and sinks is None and not q.any():
+        # Weights of 1 or 1 / terms and whole values then sum exactly in any order, also where tensor cores truncate.
+        # Only a kernel's rescalings round, and it has none for fewer than 16 tokens.
+        is_whole = (value == value.round()).flatten(1).all(1) & (value_sizes.sum(1).amax(1) < 2**24)
+        terms = terms.where((terms & (terms - 1) != 0) | ~is_whole[:, None, None], terms.minimum(terms // 16 + 16))
+
+    slip += 4 * _U * (top - scores).nan_to_num_(posinf=0.0) + 2 * _U * top.abs()
     # Each later maximum rescales a term once more, and is a term itself.
     slip = (slip + terms * (_EXP + _U)).clamp_(max=300)
     moved, least_total = weights * slip.expm1(), (weights * (-slip).exp()).sum(-1, keepdim=True)
@@ -84,7 +127,15 @@ def true_and_error(
     ) / least_total
     error += absolute * ((~hidden).double() @ value_sizes + (~hidden).sum(-1, keepdim=True) * true.abs()) + _SMALLEST
 
-    if sees_nan is not None:
+    # The log of the total, which may be that of the rounded weights, and then the maximum in its own units.
+    lse = top - weights.amax(-1, keepdim=True).log()
+    lse_error = moved.sum(-1, keepdim=True).log1p().maximum(-least_total.log())
+    lse_error += relative + absolute * terms + (terms + 8) * _U + _EXP * (lse - top) + 4 * _U * (top.abs() + lse.abs())
+
+    if sees_nan is not None and sees_nan_key is not None:
         true.masked_fill_(sees_nan, math.nan)
-    true, error = (each.unflatten(1, (-1, len(query))).permute(2, 0, 1, 3).flatten(1, 2) for each in (true, error))
-    return true, error
+        lse.masked_fill_(sees_nan_key, math.nan)
+    true, error, lse, lse_error = (
+        each.unflatten(1, (-1, len(query))).permute(2, 0, 1, 3).flatten(1, 2) for each in (true, error, lse, lse_error)
+    )
+    return Bound(true, error, lse[..., 0], lse_error[..., 0])

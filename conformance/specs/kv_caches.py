@@ -17,6 +17,8 @@ _QUANTIZED = ("fp8", "fp8_e5m2", "fp8_inc", "int8", "int8_per_token_head", "fp8_
 BLOCK_SIZE = Size(2080, least=1, usual=17)
 _BLOCK_SIZES = (32, 64, 400, 128, 256, 1, 32, 528, 64, 784, 1072)
 """A hybrid model's pages are as large as a recurrent layer's state, and no power of two."""
+VALUE_SIZES = {"same": (1, 1), "two_thirds": (2, 3), "half": (1, 2), "double": (2, 1), "eight_ninths": (8, 9)}
+"""As shares of D."""
 CACHE_FIELDS = {
     "index": Choice("int64", "int32"),
     "cache": Choice("small", "huge", rare=True, telling=("small",)),
@@ -58,10 +60,18 @@ def stored_width(recipe: Recipe) -> int:
     return (recipe.D // 2 if storage(recipe).is_packed else recipe.D) + scales
 
 
+def of_values(recipe: Recipe) -> Recipe:
+    """With D as the size of a value's head. That differs only in attention."""
+    numerator, denominator = VALUE_SIZES[str(recipe.settings.get("value_size", "same"))]
+    multiple = NVFP4_BLOCK if storage(recipe).scaling == "block" else 2 if storage(recipe).is_packed else 1
+    return recipe.but(D=math.ceil(recipe.D * numerator / denominator / multiple) * multiple)
+
+
 def token_bytes(recipe: Recipe) -> int:
     """Of the keys and values together."""
     own_scale = 4 * (storage(recipe).scaling == "token_head")
-    return 2 * recipe.H * (stored_width(recipe) * cache_dtype(recipe).itemsize + own_scale)
+    widths = stored_width(recipe) + stored_width(of_values(recipe))
+    return recipe.H * (widths * cache_dtype(recipe).itemsize + 2 * own_scale)
 
 
 def settle_cache(recipe: Recipe, blocks: int) -> Recipe:
@@ -88,12 +98,18 @@ def new_caches(recipe: Recipe, draw: Draw, blocks: int) -> dict[str, Any]:
     """The arguments that describe a cache. Plain floats are ordinary numbers, and codes are any bytes."""
     dtype, width, kind = cache_dtype(recipe), stored_width(recipe), storage(recipe)
     shape = (2, blocks, recipe.size, recipe.H, width)
-    key_cache, value_cache = draw.bits(shape, torch.uint8).view(dtype) if kind.format else draw.floats(shape, dtype)
+
+    def drawn(*shape: int) -> torch.Tensor:
+        return draw.bits(shape, torch.uint8).view(dtype) if kind.format else draw.floats(shape, dtype)
+
+    key_cache, value_cache = drawn(*shape)
+    if (value_width := stored_width(of_values(recipe))) != width:
+        value_cache = drawn(*shape[1:4], value_width)
     arguments: dict[str, Any] = {"key_cache": key_cache, "value_cache": value_cache}
     if recipe.cache_layout == "split":
         x = 16 // dtype.itemsize
         arguments["key_cache"] = key_cache.view(blocks, recipe.H, width // x, recipe.size, x)
-        arguments["value_cache"] = value_cache.view(blocks, recipe.H, width, recipe.size)
+        arguments["value_cache"] = value_cache.view(blocks, recipe.H, value_width, recipe.size)
     for name, scale in SIDES:
         if kind.scaling == "block":
             arguments[name] = _as_placed(recipe, name, arguments[name])

@@ -2,40 +2,46 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from itertools import combinations
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
 
 from kernproof._backends.declaration import DTYPES
-from kernproof._harness import (
-    Case,
-    Choice,
-    Draw,
-    FloatType,
-    Model,
-    Recipe,
-    Size,
-    Spec,
-    Traffic,
-    Workload,
-    bounded,
-    require,
-)
-from kernproof._schema import Call, Result
+from kernproof._harness import Case, Choice, Draw, FloatType, Model, Recipe, Size, Traffic, Workload
+from kernproof.conformance.specs import attention_values as aimed
 from kernproof.conformance.specs import kv_caches as caches
-from kernproof.conformance.specs.attention_bound import true_and_error
-from kernproof.conformance.specs.product_values import tiny_and_huge
-from kernproof.reference.formulas.kv_cache.attention import paged_attention, spans
+from kernproof.conformance.specs.attention_bound import Alibi, true_and_error
+from kernproof.conformance.specs.attention_contract import LSE, AttentionSpec, Expected, padded, unwritten_lse
+from kernproof.reference.formulas.kv_cache.attention import attend, paged_attention, spans
 from kernproof.reference.formulas.kv_cache.pages import Pages
 
 _MODEL = "H=8,group=4,D=128,size=16,lengths=equal,dtype=bf16,index=int32"
-_FIRST_OF_KEYS = {"shifted": 4.0, "sink": 0.0, "tail": 0.0, "sunken": 64.0}
-_SCALES = {"default": None, "one": 1.0, "small": 0.03, "zero": 0.0, "negative": -0.2}
+_VARIANTS = ("sinks=matched", "soft_cap=30", "alibi=gentle", "chunk=500", "value_size=two_thirds", "lse=yes")
+_OLDER = ("window=512", "kv_cache_dtype=fp8,scales=scalar")
 
 
-class PagedAttention(Spec):
+def _variants_at_scale() -> Iterator[str]:
+    """Every two options in a long decode and in a padded prefill. Then each alone, and all, on the other paths."""
+
+    def line(shape: str, *options: str) -> str:
+        values = "edges" if any(each.startswith(("chunk", "window")) for each in options) else "pairs"
+        return ",".join([shape, *options, f"values={values},size=16"])
+
+    for pair in combinations((*_VARIANTS, *_OLDER), 2):
+        yield line("B=3,L=2300,H=2,group=4,D=48,dtype=bf16", *pair)
+        yield line("B=3,L=700,Q=140,H=2,group=2,D=24,dtype=f16,phase=mixed,padding=rows", *pair)
+    unmasked = [each for each in _VARIANTS if not each.startswith("chunk")]
+    for options in (*zip(_VARIANTS), unmasked, (*_VARIANTS, *_OLDER)):
+        yield line("B=1,L=70001,group=8,D=24,dtype=f16", *options)
+        yield line("B=70,L=130,H=8,group=8,D=48,dtype=bf16,lengths=empty", *options)
+        yield line("B=4,L=4200,Q=4,group=8,D=192,dtype=bf16,phase=prefill", *options)
+    for phase in ("B=3,values=edges", "Q=150,phase=prefill,values=edges", "B=2,values=pairs,then=grow"):
+        yield f"L=16450,group=5,D=32,size=16,dtype=bf16,chunk=8192,{phase}"
+
+
+class PagedAttention(AttentionSpec):
     """Bounded. The bound allows float32 sums in any order, any online rescaling, an `exp` within 4 ulp, and the
     rounding points of the conventions. It is loose for a long average, so most cases aim each query at one or two
     keys: at the ends of what it sees, just outside, or at a tile's edge. One lost or leaked token then fails at any
@@ -45,6 +51,9 @@ class PagedAttention(Spec):
 
     NaN in a token that some query sees may spread to that sequence's other queries of the same KV head, and no
     further.
+
+    A soft cap's tanh may be off by 2^-19 of the cap. Sinks are drawn near a row's log-sum-exp, and ALiBi's slopes also
+    so gentle that the farthest key counts. `lse` has the bound of the softmax's total, and the error of a log.
     """
 
     op = paged_attention
@@ -79,15 +88,50 @@ class PagedAttention(Spec):
             option="sliding_window",
             telling=(0, 0, 0, 0, 128, 512, 1024),
         ),
-        "scale": Choice(*_SCALES, option="scale", telling=("default", "default", "small")),
+        "scale": Choice(
+            "default", "one", "small", "zero", "negative", option="scale", telling=("default", "default", "small")
+        ),
         "values": Choice(
-            *("normal", "needles", "edges", "pairs", "peaked", "shifted", "flat", "subnormal", "nonfinite"),
-            *("sink", "counts", "tail", "sunken"),
+            *aimed.PATTERNS,
             telling=("needles", "needles", "needles", "pairs", "edges", "tail", "shifted"),
         ),
         "padding": Choice("none", "rows", option="query_start_loc", rare=True),
         **caches.TABLE_FIELDS,
         **caches.CACHE_FIELDS,
+        "chunk": Choice(
+            0,
+            1,
+            5,
+            16,
+            24,
+            64,
+            500,
+            1024,
+            8192,
+            option="chunk_size",
+            rare=True,
+            telling=(*[0] * 12, 64, 500, 1024, 8192),
+        ),
+        "soft_cap": Choice(0, 50, 30, 5, 1, option="soft_cap", rare=True, telling=(*[0] * 6, 50, 30)),
+        "alibi": Choice(
+            "none",
+            "usual",
+            "gentle",
+            option="alibi_slopes",
+            rare=True,
+            telling=(*["none"] * 7, "usual", "gentle", "gentle"),
+        ),
+        "sinks": Choice(
+            "none",
+            "matched",
+            "query_dtype",
+            "extreme",
+            option="sinks",
+            rare=True,
+            telling=(*["none"] * 8, "matched", "query_dtype", "extreme"),
+        ),
+        "value_size": Choice(*caches.VALUE_SIZES, option="value_size", rare=True),
+        "lse": LSE,
     }
     fixed = (
         "B=2,L=1100,H=8,group=4,D=128,size=16,dtype=bf16,values=needles,stale=nan,query.layout=spaced,then=threads",
@@ -111,6 +155,7 @@ class PagedAttention(Spec):
         "B=1,L=8192,Q=8,group=4,D=64,size=16,dtype=bf16,values=counts,phase=prefill",
         "B=3,L=9000,group=4,D=64,size=16,dtype=f16,values=needles,then=grow",
         "B=2,L=2100,group=2,D=16,size=16,dtype=bf16,values=needles,lengths=equal,then=grow",
+        *_variants_at_scale(),
     )
     typical = tuple(f"B=3,L=100,H=2,group=4,D=64,size=16,dtype={dtype}" for dtype in DTYPES)
     benchmarks = {
@@ -118,20 +163,19 @@ class PagedAttention(Spec):
         "decode-1x2048": f"B=1,L=2048,{_MODEL}",
         "decode-16x2048-fp8": f"B=16,L=2048,{_MODEL},kv_cache_dtype=fp8,scales=scalar",
         "prefill-256of2048": f"B=1,L=2048,Q=256,phase=prefill,{_MODEL}",
+        "decode-16x2048-sinks": f"B=16,L=2048,{_MODEL},sinks=query_dtype",
+        "prefill-256of2048-capped": f"B=1,L=2048,Q=256,phase=prefill,{_MODEL},soft_cap=50",
     }
-    batched = ("query", "block_table", "seq_lens")
+    batched = ("query", "lse", "block_table", "seq_lens")
 
     def settle(self, recipe: Recipe) -> Recipe:
-        if recipe.values == "subnormal" and caches.storage(recipe).format:
-            recipe = recipe.but(values="needles")  # ordinary numbers reach a format's subnormal codes
-        if recipe.phase == "decode":
-            recipe = recipe.but(Q=1, padding="none")
-        if recipe.values == "counts" and recipe.L:
-            recipe = recipe.but(L=2 ** (recipe.L.bit_length() - 1))
-        if recipe.then == "grow" and recipe.window:  # an earlier window lies where this one reads nothing
+        recipe = super().settle(recipe)
+        if recipe.then == "grow" and (
+            recipe.window or recipe.chunk
+        ):  # an earlier window lies where this one reads nothing
             recipe = recipe.but(unused="stale", stale="finite")
         if recipe.mask == "none":
-            recipe = recipe.but(window=0)
+            recipe = recipe.but(window=0, chunk=0, alibi="none")
         elif recipe.L:
             recipe = recipe.but(L=max(recipe.L, recipe.Q))
         return caches.settle_cache(recipe, caches.table_blocks(recipe))
@@ -141,31 +185,20 @@ class PagedAttention(Spec):
         phase = "decode" if workload.queries == 1 else "mixed" if workload.sequences % 3 == 0 else "prefill"
         heads = {"group": model.heads // model.kv_heads, "phase": phase}
         heads |= {"window": model.window, "mask": "causal"} if 0 < model.window < workload.context else {}
-        return [batch | heads | each for each in caches.served_pages(model, workload)]
-
-    def shortest(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor | int]:
-        starts = arguments.get("query_start_loc")
-        return {"seq_lens": 1 if starts is None else starts.diff()}
+        calls = [batch | heads | each for each in caches.served_pages(model, workload)]
+        if model.head_size == 576:  # a prompt's latents are expanded to whole heads, and its parts merged
+            expanded = {"H": model.heads, "group": 1, "D": 192, "value_size": "two_thirds", "lse": "yes"}
+            return [*calls, calls[0] | expanded]
+        return [*calls, calls[0] | {"sinks": "query_dtype"}] if model.window == 128 else calls  # gpt-oss
 
     def other_options(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """As the layers of one step differ. A smaller window reads nothing new."""
         changes = {"sliding_window": lambda window: window // 3 + 1, "scale": lambda scale: scale / 2}
+        changes |= {
+            "soft_cap": lambda cap: cap / 2,
+            "chunk_size": lambda size: max(size // 2, 1) if size % 2 == 0 else 1,
+        }
         return {name: change(arguments[name]) for name, change in changes.items() if arguments.get(name)}
-
-    def needless(self, recipe: Recipe) -> str | None:
-        return "more queries than query_start_loc names" if recipe.padding == "rows" else None
-
-    def accept(self, given: Call, results: Sequence[torch.Tensor], wanted: Sequence[Result]) -> Sequence[torch.Tensor]:
-        """Rows of padding may hold anything."""
-        if given.query_start_loc is not None and results[0].ndim:
-            results[0][int(given.query_start_loc[-1]) :] = 0
-        return results
-
-    def rows_are_independent(self, recipe: Recipe) -> bool:
-        return recipe.phase == "decode"
-
-    def loops(self, recipe: Recipe) -> int:
-        return recipe.B
 
     def work(self, recipe: Recipe) -> int:
         cached = caches.table_blocks(recipe) * recipe.size * recipe.H * recipe.D
@@ -175,23 +208,30 @@ class PagedAttention(Spec):
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
         arguments = caches.new_caches(recipe, draw, caches.table_blocks(recipe))
         keys, values = caches.both_pages(recipe, arguments)
-        for pages in (keys, values):
-            _fill(recipe, draw, pages, is_keys=pages is keys)
+        aimed.fill(recipe, draw, keys, is_keys=True, is_values=False)
+        aimed.fill(caches.of_values(recipe), draw, values, is_keys=False, is_values=True)
         lengths, table = caches.draw_lengths(recipe, draw), caches.draw_table(recipe, draw)
         lengths = lengths.clamp(min=min(recipe.Q, recipe.L)) if recipe.phase == "drafts" else lengths
-        counts = _query_counts(recipe, draw, lengths)
-        query = _queries(recipe, draw, keys, table, lengths, counts)
-        first = (lengths - counts + 1 - recipe.window).clamp(min=0) if recipe.window else lengths * 0
+        counts = aimed.query_counts(recipe, draw, lengths)
+        query = aimed.aimed_queries(recipe, draw, keys, table, lengths, counts)
+        first = aimed.first_key(recipe, lengths - counts)
         if recipe.values == "tail" and recipe.L:
-            _plant_sinks(recipe, keys, values, table, (lengths - (recipe.window or recipe.L)).clamp(min=0))
-        if recipe.padding == "rows":  # as an engine pads a batch to the size of a graph
-            query = pad(query, (0, 0, 0, 0, 0, 8 - len(query) % 8), value=math.nan)
+            aimed.plant_sinks(recipe, keys, values, table, aimed.first_key(recipe, lengths - 1))
+        slopes = _slopes(recipe, draw)
+        sinks = _sinks(recipe, draw, query.to(recipe.torch_dtype()), keys, table, lengths, counts, slopes)
+        query = padded(recipe, query, math.nan)
         index = getattr(torch, recipe.index)
         options = {
-            "query_start_loc": None if recipe.phase == "decode" else _starts(counts).to(index),
-            "scale": _SCALES[recipe.scale],
+            "query_start_loc": None if recipe.phase == "decode" else aimed.starts_of(counts).to(index),
+            "scale": aimed.SCALES[recipe.scale],
             "causal": False if recipe.mask == "none" else None,
             "sliding_window": recipe.window or None,
+            "chunk_size": recipe.chunk or None,
+            "soft_cap": float(recipe.soft_cap) or None,
+            "alibi_slopes": slopes,
+            "sinks": sinks,
+            "value_size": None if recipe.value_size == "same" else caches.of_values(recipe).D,
+            "lse": unwritten_lse(recipe, query),
         }
         return (
             {"query": query.to(recipe.torch_dtype()), "seq_lens": lengths.to(index)}
@@ -200,15 +240,15 @@ class PagedAttention(Spec):
         )
 
     def judge(self, case: Case) -> None:
-        given, got, table = case.given, case.got.output, caches.judged_table(case)
+        given, table, expected = case.given, caches.judged_table(case), Expected(case)
         pages = caches.judged_pages(case, vars(given))
         # Read as swizzled, a stale token's scales belong to its three neighbours too.
         may_see_nan = case.recipe.values == "nonfinite" or (caches.is_swizzled(case) and case.recipe.stale == "nan")
         scale = case.recipe.D**-0.5 if given.scale is None else given.scale
-        true, error = torch.zeros(2, *got.shape, dtype=torch.float64)
-        is_free = torch.zeros(got.shape, dtype=torch.bool)
+        if given.sinks is not None:  # all that an empty sequence has
+            expected.bound.lse[:], expected.bound.lse_error[:] = given.sinks, given.sinks.abs() * 2.0**-22
         alike = defaultdict(list)
-        for span in spans(given.seq_lens, given.query_start_loc, given.causal, given.sliding_window):
+        for span in spans(given.seq_lens, given.query_start_loc, given.causal, given.sliding_window, given.chunk_size):
             alike[len(span.hidden), span.end, span.sequence * span.end * case.recipe.H * case.recipe.D >> 18].append(
                 span
             )
@@ -217,15 +257,19 @@ class PagedAttention(Spec):
             tokens, size = torch.arange(same[0].first, end)[:, None], case.recipe.size
             block = table[torch.tensor([span.sequence for span in same]), tokens // size]
             slots = block.flatten(), (tokens % size).expand_as(block).flatten()
-            key, value = (each.read(*slots).reshape(len(tokens), -1, case.recipe.D) for each in pages)
-            both = true_and_error(given.query[rows].flatten(1, 2), key, value, scale, same[0].hidden, case.conventions)
-            true[rows], error[rows] = (each.unflatten(1, (len(same), -1)) for each in both)
+            key, value = (each.read(*slots).unflatten(0, block.shape).flatten(1, 2) for each in pages)
+            slopes, sinks = (
+                None if each is None else each.repeat(len(same)) for each in (given.alibi_slopes, given.sinks)
+            )
+            alibi = None if slopes is None else Alibi(slopes, same[0].behind, end)
+            query, hidden = given.query[rows].flatten(1, 2), same[0].hidden
+            expected.put(
+                rows, true_and_error(query, key, value, scale, hidden, case.conventions, given.soft_cap, alibi, sinks)
+            )
             if may_see_nan:  # 0 * NaN spreads it to the queries that it is hidden from
-                is_spoiled = (key.isnan() | value.isnan()).any(2).any(0).repeat_interleave(case.recipe.group)
-                is_free[rows] = is_spoiled.view(len(same), -1, 1)
-        if "shows_nonfinite" in case.properties:
-            require("output", "must show a NaN that its query sees", ~(true.isnan() & got.isfinite()), got)
-        bounded("output", got, torch.where(is_free, got.double(), true), error.masked_fill(is_free, 0.0))
+                is_spoiled = (key.isnan().any(2) | value.isnan().any(2)).any(0).repeat_interleave(case.recipe.group)
+                expected.is_free[rows] = is_spoiled.view(len(same), -1)
+        expected.hold()
 
     def traffic(self, recipe: Recipe) -> Traffic:
         """By each sequence's own length and queries, which only building a ragged case tells."""
@@ -236,114 +280,47 @@ class PagedAttention(Spec):
             counts = counts if starts is None else starts.diff().tolist()
         pairs = tokens = 0
         for length, count in zip(lengths, counts, strict=True):
-            window = recipe.window or length
-            ends = range(length - count + 1, length + 1) if recipe.mask == "causal" else [length] * count
-            pairs += sum(min(max(end, 0), window) for end in ends)
-            tokens += min(length, window + count - 1) if count else 0
-        width = recipe.H * recipe.group * recipe.D
-        moved = tokens * caches.token_bytes(recipe) + 2 * sum(counts) * width * recipe.torch_dtype().itemsize
-        return Traffic(moved, 4 * width * pairs)
+            own = torch.arange(length - count, length)
+            ends = (own + 1).clamp(min=0) if recipe.mask == "causal" else own * 0 + length
+            pairs += int((ends - aimed.first_key(recipe, own)).sum())
+            tokens += length - int(aimed.first_key(recipe, own[0])) if count else 0
+        widths = recipe.H * recipe.group * (recipe.D + caches.of_values(recipe).D)
+        moved = tokens * caches.token_bytes(recipe) + sum(counts) * widths * recipe.torch_dtype().itemsize
+        return Traffic(moved, 2 * widths * pairs)
 
 
-def _starts(counts: torch.Tensor) -> torch.Tensor:
-    return torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+def _slopes(recipe: Recipe, draw: Draw) -> torch.Tensor | None:
+    """Each head has its own. Under gentle ones the farthest key loses from 0.25 to 8."""
+    if recipe.alibi == "none":
+        return None
+    heads = (recipe.H * recipe.group,)
+    slopes = (1 + draw.uniform(heads)) * draw.powers_of_two(*((-8, -1) if recipe.alibi == "usual" else (-2, 2)), heads)
+    reach = min(each for each in (recipe.L + 1, recipe.window, recipe.chunk) if each)
+    return (slopes if recipe.alibi == "usual" else slopes / reach).float()
 
 
-def _tiny_and_huge(recipe: Recipe) -> tuple[float, float]:
-    """Both the query and the cache must hold them."""
-    return tiny_and_huge(torch.float16 if caches.cache_dtype(recipe) == torch.float16 else recipe.torch_dtype())
-
-
-def _fill(recipe: Recipe, draw: Draw, pages: Pages, is_keys: bool) -> None:
-    """Ordinary numbers in every slot. A cache of plain floats has them already."""
-    if not pages.storage.format and recipe.values not in (*_FIRST_OF_KEYS, "subnormal", "nonfinite", "counts"):
-        return
-    blocks, size = pages.data.shape[:2]
-    step = max(2**20 // (size * recipe.H * recipe.D), 1)
-    for slots in torch.arange(blocks * size).split(step * size):
-        x = draw.normal((len(slots), recipe.H, recipe.D))
-        if is_keys and recipe.values in _FIRST_OF_KEYS:
-            x[:, :, 0] = _FIRST_OF_KEYS[recipe.values]
-        if not is_keys and recipe.values in ("counts", "tail", "sunken"):  # whole, and with a mean that is not zero
-            x = x.round_().add_(4.0)
-        if recipe.values == "subnormal":  # all keys, and every other element of a value
-            x[:, :, :: 1 if is_keys else 2] *= _tiny_and_huge(recipe)[0]
-        if recipe.values == "nonfinite":
-            x[:, :, draw.integer(0, recipe.D - 1)][draw.chance(0.4 / max(recipe.L, 2), x.shape[:2])] = math.nan
-        pages.write(slots // size, slots % size, x)
-
-
-def _plant_sinks(recipe: Recipe, keys: Pages, values: Pages, table: torch.Tensor, tokens: torch.Tensor) -> None:
-    """One token takes most of each sequence's weight. Its value is 0, so the result is all the faint tail's."""
-    block = table.gather(1, (tokens // recipe.size)[:, None])[:, 0]
-    sink = torch.zeros(recipe.B, recipe.H, recipe.D)
-    values.write(block, tokens % recipe.size, sink)
-    sink[:, :, 0] = 4.0
-    keys.write(block, tokens % recipe.size, sink)
-
-
-def _query_counts(recipe: Recipe, draw: Draw, lengths: torch.Tensor) -> torch.Tensor:
-    counts = torch.full_like(lengths, recipe.Q)
-    if recipe.phase == "mixed":  # chunks, decodes and sequences that sit out. The longest sequence keeps all Q
-        kinds = torch.stack([counts * 0, counts * 0 + 1, draw.integers(1, recipe.Q, counts.shape), counts])
-        counts = torch.where(lengths == recipe.L, counts, kinds.gather(0, draw.integers(0, 3, (1, recipe.B)))[0])
-    if recipe.phase == "chunk" and recipe.B:  # one chunk of a prompt among decodes, so the mean says little
-        counts = torch.ones_like(lengths).index_fill_(0, lengths.argmax(), recipe.Q)
-    if recipe.phase == "drafts":  # and as many empty sequences as make it one query for each, on average
-        counts = (recipe.B - torch.arange(recipe.B) * recipe.Q).clamp(0, recipe.Q)
-    return counts if recipe.mask == "none" else torch.where(lengths > 0, counts.minimum(lengths), counts)
-
-
-def _queries(
-    recipe: Recipe, draw: Draw, keys: Pages, table: torch.Tensor, lengths: torch.Tensor, counts: torch.Tensor
-) -> torch.Tensor:
-    """A bound is loose for a long average, so most patterns give a few keys all the weight."""
-    shape = (int(counts.sum()), recipe.H * recipe.group)
-    query, scale = draw.normal((*shape, recipe.D)).double(), _SCALES[recipe.scale] or recipe.D**-0.5
-    match recipe.values:
-        case "flat" | "counts":
-            return query * 0
-        case "tail":
-            query *= 0.125 / abs(scale) / math.sqrt(recipe.D)
-            query[:, :, 0] = (
-                draw.among([max(recipe.L, 4).bit_length() // 2 + 1, 11.0, 13.0, 16.0, 21.0], shape) / 4 / scale
-            )
-            return query
-        case "sunken":  # every score is below the finite numbers that kernels start their maximum at
-            query *= 0
-            query[:, :, 0] = draw.among([-6e4, -6e4, -1.3e5, -2e6], shape) / _FIRST_OF_KEYS["sunken"] / scale
-            return query.clamp(-60000, 60000)
-        case "peaked":
-            return query * 8
-        case "shifted":  # all of a row's scores are beyond the range of exp, or below any stand-in for -inf
-            query[:, :, 0] = draw.among([40.0, -40.0, -40.0, -4000.0 / max(1, recipe.D // 8)], shape) / scale
-            return query.clamp(-60000, 60000)
-        case "sink" if recipe.L and recipe.B:  # the first key scores 85 above the rest, whose weights are near 2^-126
-            blocks = table[:, 0].unique()
-            sinks = keys.read(blocks, blocks * 0).float().index_fill(2, torch.tensor(0), 4.0)
-            keys.write(blocks, blocks * 0, sinks)
-            query[:, :, 0] = 85 / 4 / scale
-        case "needles" | "edges" | "pairs" | "subnormal" if recipe.L:
-            sequence = torch.repeat_interleave(counts)[:, None]
-            end = lengths[sequence]
-            own = end - (_starts(counts)[sequence + 1] - torch.arange(shape[0])[:, None])
-            own = end - 1 if recipe.mask == "none" else own
-            first = (own + 1 - recipe.window).clamp(min=0) if recipe.window else own * 0
-            head = torch.arange(shape[1]) // recipe.group
-
-            def needle() -> torch.Tensor:
-                """For each row, a key: one of those at the ends of its view, just outside it, or anywhere in it."""
-                token = first + draw.places(recipe.L, shape) % (own - first + 1).clamp(min=1)
-                if recipe.values == "edges":
-                    token = torch.where(draw.chance(0.5, shape), own + 1, first) - draw.integers(0, 1, shape)
-                token = token.clamp(0, recipe.L - 1)
-                slots, inverse = (table[sequence, token // keys.size] * keys.size + token % keys.size).unique(
-                    return_inverse=True
-                )
-                return keys.read(slots // keys.size, slots % keys.size)[inverse, head].double()
-
-            if recipe.values == "subnormal":
-                return needle().sign() * math.copysign(_tiny_and_huge(recipe)[1], scale)
-            aimed = needle() + needle() if recipe.values == "pairs" else needle()
-            return aimed * math.copysign(2.0 ** round(math.log2(32 / abs(scale) / recipe.D)), scale)
-    return query
+def _sinks(
+    recipe: Recipe,
+    draw: Draw,
+    query: torch.Tensor,
+    keys: Pages,
+    table: torch.Tensor,
+    lengths: torch.Tensor,
+    counts: torch.Tensor,
+    slopes: torch.Tensor | None,
+) -> torch.Tensor | None:
+    """Near the log-sum-exp of the longest sequence's last query. A sink that is far from it hides its own faults."""
+    if recipe.sinks == "none":
+        return None
+    heads, near = (recipe.H * recipe.group,), torch.zeros(())
+    if (lengths * counts).any():
+        longest = int((lengths * (counts > 0)).argmax())
+        end, row = int(lengths[longest]), int(counts[: longest + 1].sum()) - 1
+        key = keys.read_sequence(table[longest], int(aimed.first_key(recipe, lengths[longest] - 1)), end)
+        bias = None if slopes is None else slopes.double()[:, None, None] * torch.arange(1 - len(key), 1)
+        scale = recipe.D**-0.5 if (given := aimed.SCALES[recipe.scale]) is None else given
+        near = attend(query[row : row + 1], key, key[..., :0], scale, None, recipe.soft_cap or None, bias)[1][0]
+    sinks = near.nan_to_num(0.0).clamp(-6e4, 6e4).round() + 2 * draw.uniform(heads) - 1
+    if recipe.sinks == "extreme":
+        sinks += draw.among([-math.inf, -200.0, 0.0, 12.0, 100.0, 1e4], heads)
+    return sinks.to(recipe.torch_dtype() if recipe.sinks == "query_dtype" else torch.float32)

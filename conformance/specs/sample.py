@@ -29,6 +29,7 @@ _MANY = "dtype=f32,rows=same,temperature=usual"
 _AT_ONE = "dtype=f32,rows=same,temperature=one"
 _IN_16_BITS = "rows=same,temperature=one"
 _MOST_CALLS = 4096
+COUNTERS = Choice("random", "seeds", "steps", "grid", "high_bits")
 
 
 class Sample(LogitsSpec):
@@ -51,7 +52,7 @@ class Sample(LogitsSpec):
         "B": Size(1025, usual=8),
         "rows": Choice("different", "same"),
         "temperature": Choice("mixed", "greedy", "one", "usual", "extreme", telling=("mixed", "one", "usual")),
-        "counters": Choice("random", "seeds", "steps", "grid", "high_bits"),
+        "counters": COUNTERS,
         "index": Choice("int64", "int32"),
         "calls": Label(1),
     }
@@ -110,7 +111,7 @@ class Sample(LogitsSpec):
             "extreme": draw.among([1e-4, 0.01, 100.0], rows),
         }
         temperature = per_row(draw, *kinds.values()) if recipe.temperature == "mixed" else kinds[recipe.temperature]
-        seeds, steps = _counters(recipe, draw)
+        seeds, steps = draw_counters(recipe, draw)
         source = _originals(recipe.B)
         return {
             "logits": draw_logits(recipe, draw, rows[0])[source % max(rows[0], 1)],
@@ -205,7 +206,7 @@ def _originals(rows: int) -> torch.Tensor:
     return torch.arange(rows) % max(rows - min(rows // 3, 8), 1)
 
 
-def _counters(recipe: Recipe, draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
+def draw_counters(recipe: Recipe, draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
     """No two rows have the same seed and step, so their draws must be independent."""
     row, side = torch.arange(recipe.B), math.isqrt(recipe.B) + 1
     seed, step = draw.pick([0, draw.integer(0, 2**31)]), draw.pick([0, draw.integer(0, 2**17)])

@@ -25,6 +25,7 @@ struct Tile {
   const T* rows[kTile];
   const char* ahead[kTile];
   uint64_t ahead_bits;  // of an element
+  int64_t width;
 };
 
 // The loops below take a cache of bfloat16 as this type to multiply it in pairs.
@@ -108,34 +109,38 @@ KERNPROOF_INLINE void accumulate(const float* weights, const Tile<T>& values, in
 // The online softmax of kRows rows. Lane i belongs to row i % kRows.
 struct Softmax {
   F32 top = splat(kLowest), total = {};
+  Shaping shaping;
 };
 
 // One tile for kRows rows. Lane i of `first` and `end` bounds the tokens of the tile that row i % kRows sees.
 template <int kRows, class T>
 __attribute__((noinline)) void attend_tile(const float* queries, const Tile<T>& keys, const Tile<T>& values, int count,
-                                           int64_t width, float scale, float boost, I32 first, I32 end,
+                                           int32_t first_token, float scale, float boost, I32 first, I32 end,
                                            Softmax& softmax, float* sums) {
   constexpr int kKeys = kLanes / kRows;
   constexpr bool kPaired = std::is_same_v<T, Paired>;
   if (kPaired) count = round_up(count, 2 * kKeys);  // with the last token again, hidden
   F32 scores[kTile / kKeys];
-  score<kRows>(queries, keys, count, width, scores);
+  score<kRows>(queries, keys, count, keys.width, scores);
 
   const int vectors = ceil_div(count, kKeys);
   I32 token = kLaneNumbers / kRows;
   F32 top = softmax.top;
+  for (int i = 0; i < vectors; ++i) scores[i] *= scale;
+  softmax.shaping.apply(scores, 1, vectors, token + first_token, kKeys);
   for (int i = 0; i < vectors; ++i, token += kKeys) {
-    scores[i] = (token >= first) & (token < end) ? scores[i] * scale : splat(kHidden);
+    scores[i] = (token >= first) & (token < end) ? scores[i] : splat(kHidden);
     top = max(scores[i], top);
   }
   top = max_by_row<kRows>(top);
   const F32 rescale = boosted_exp(softmax.top - top, 0);
   F32 total = {};
   for (int i = 0; i < vectors; ++i) total += scores[i] = boosted_exp(scores[i] - top, boost);
-  softmax = {top, multiply_add(softmax.total, rescale, total)};
+  softmax.top = top, softmax.total = multiply_add(softmax.total, rescale, total);
   for (int i = 0; kPaired && i < vectors; i += 2) scores[i / 2] = pair_weights(scores[i], scores[i + 1]);
 
   const float* weights = reinterpret_cast<const float*>(scores);
+  const int64_t width = values.width;
   int64_t start = 0;
   if constexpr (kRows < 4 || kRegisters == 32) {
     for (; start + 4 * kLanes <= width; start += 4 * kLanes) {
@@ -152,10 +157,15 @@ enum class Route { kInPlace, kFp8AsHalf, kDequantized };
 template <class T>
 class Reader {
  public:
-  Reader(const Pages& pages, Route route, int64_t width)
-      : pages_(pages), route_(route), width_(width), staged_(route == Route::kInPlace ? 0 : kTile * width) {
+  Reader(const Attention& call, const Pages& pages, Route route, int64_t width)
+      : call_(call),
+        pages_(pages),
+        route_(route),
+        width_(width),
+        staged_(route == Route::kInPlace ? 0 : kTile * width) {
     if (route == Route::kDequantized) scratch_ = pages.scratch();
     tile_.ahead_bits = pages.is_dense() ? 8 * pages.bytes / pages.width : 0;
+    tile_.width = width;
   }
 
   // What the numbers in a tile are still to be multiplied by.
@@ -192,13 +202,14 @@ class Reader {
         fp8_to_half(reinterpret_cast<const int8_t*>(tokens_[i] + head * step), staged + i * width_, width_,
                     pages_.stored == Stored::kE5M2);
       } else if constexpr (std::is_same_v<T, float>) {
-        read_head(pages_, {slots_[i].block, slots_[i].place, head}, staged + i * width_, scratch_.data());
+        call_.read_token(pages_, {slots_[i].block, slots_[i].place, head}, staged + i * width_, scratch_.data());
       }
     }
     return tile_;
   }
 
  private:
+  const Attention& call_;
   const Pages& pages_;
   const Route route_;
   const int64_t width_;
@@ -216,17 +227,20 @@ std::vector<int64_t> attend_as(const Attention& call, const Task& task, Route ro
   std::vector<int64_t> left;
   const int bundle = task.rows == 1 ? 1 : 4;  // rows that share each load of a key or value
   const auto attend_bundle = bundle == 1 ? attend_tile<1, T> : attend_tile<4, T>;
-  const int64_t width = round_up(call.keys.width, 2 * kLanes), rows = round_up(task.rows, bundle),
-                bundles = rows / bundle;
-  Floats queries(task.heads * rows * width), sums(task.heads * rows * width);
+  const int64_t width = round_up(call.key_width, 2 * kLanes), value_width = round_up(call.value_width, 2 * kLanes);
+  const int64_t rows = round_up(task.rows, bundle), bundles = rows / bundle;
+  Floats queries(task.heads * rows * width), sums(task.heads * rows * value_width);
   std::vector<Softmax> softmaxes(task.heads * bundles);
   for (int64_t head = 0; head < task.heads; ++head) {
     for (int64_t row = 0; row < task.rows; ++row) {
       call.read_query(task, task.first_head + head, row, queries.at((head * rows + row) * width));
     }
+    for (int64_t i = 0; i < bundles; ++i) {
+      softmaxes[head * bundles + i].shaping = call.shaping(task, task.first_head + head, i * bundle, bundle);
+    }
     if (!kPaired) continue;
     // A NaN in the sums stays, and so marks the head.
-    if (!are_moderate(queries.at(head * rows * width), rows * width)) *sums.at(head * rows * width) = NAN;
+    if (!are_moderate(queries.at(head * rows * width), rows * width)) *sums.at(head * rows * value_width) = NAN;
     for (int64_t row = head * rows; row < (head + 1) * rows; ++row) {
       for (int64_t i = 0; i < width / 2; i += kLanes) {
         const auto [even, odd] = load_pairs(queries.at(row * width + 2 * i));
@@ -237,7 +251,7 @@ std::vector<int64_t> attend_as(const Attention& call, const Task& task, Route ro
   Range seen[2 * kLanes];
   for (int64_t row = 0; row < rows; ++row) seen[row] = call.seen(task, row);
 
-  Reader<T> keys(call.keys, route, width), values(call.values, route, width);
+  Reader<T> keys(call, call.keys, route, width), values(call, call.values, route, value_width);
   const Range all = call.seen(task);
   for (int64_t start = all.first; start < all.end; start += kTile) {
     Slot slots[2 * kTile];
@@ -258,28 +272,29 @@ std::vector<int64_t> attend_as(const Attention& call, const Task& task, Route ro
       const Tile<T>&key_tile = keys.read(task, head, count), &value_tile = values.read(task, head, count);
       const float scale = call.scale * keys.factor(task.first_head + head);
       for (int64_t i = 0; i < bundles; ++i, ++at) {
-        attend_bundle(queries.at(at * bundle * width), key_tile, value_tile, count, width, scale, boost, first[i],
-                      end[i], softmaxes[at], sums.at(at * bundle * width));
+        attend_bundle(queries.at(at * bundle * width), key_tile, value_tile, count, int32_t(start), scale, boost,
+                      first[i], end[i], softmaxes[at], sums.at(at * bundle * value_width));
       }
     }
   }
 
   for (int64_t head = 0; head < task.heads; ++head) {
-    if (boost && !are_finite(sums.at(head * rows * width), rows * width)) {
+    if (boost && !are_finite(sums.at(head * rows * value_width), rows * value_width)) {
       left.push_back(task.first_head + head);
       continue;
     }
     for (int64_t row = 0; row < task.rows; ++row) {
-      float* const sum = sums.at((head * rows + row) * width);
-      for (int64_t i = 0; kPaired && i < width; i += 2 * kLanes) {
+      float* const sum = sums.at((head * rows + row) * value_width);
+      for (int64_t i = 0; kPaired && i < value_width; i += 2 * kLanes) {
         const F32 a = load(sum + i), b = load(sum + i + kLanes);
         store(sum + i, shuffle<[](int lane) { return paired_place(lane) % (2 * kLanes); }>(a, b));
         store(sum + i + kLanes, shuffle<[](int lane) { return paired_place(kLanes + lane) % (2 * kLanes); }>(a, b));
       }
+      const Softmax& softmax = softmaxes[(head * rows + row) / bundle];
       float total = 0;
-      for (int lane = row % bundle; lane < kLanes; lane += bundle)
-        total += softmaxes[(head * rows + row) / bundle].total[lane];
-      call.write_output(task, task.first_head + head, row, sum, total, values.factor(task.first_head + head));
+      for (int lane = row % bundle; lane < kLanes; lane += bundle) total += softmax.total[lane];
+      call.write_output(task, task.first_head + head, row, sum, total, softmax.top[row % bundle], boost,
+                        values.factor(task.first_head + head));
     }
   }
   return left;
@@ -299,7 +314,7 @@ void attend(const Attention& call, const Task& task, Route route) {
 
 // For fewer than 2 * kLanes rows.
 inline void attend(const Attention& call, const Task& task) {
-  if (call.keys.is_dense() && call.values.is_dense() && call.keys.width % (2 * kLanes) == 0) {
+  if (call.keys.is_dense() && call.values.is_dense() && call.has_whole_vectors() && !call.is_mixed) {
     switch (call.keys.stored) {
       case Stored::kFloat32: return attend<float>(call, task, Route::kInPlace);
       case Stored::kHalf: return attend<Half>(call, task, Route::kInPlace);

@@ -38,12 +38,14 @@ KERNPROOF_INLINE void multiply(const float* scalars, int64_t across, int64_t alo
 struct Rows {
   Panel top = {splat(kLowest), splat(kLowest)}, total = {};
   Range seen[kPanel];
+  Shaping shaping[2];
 
   // Turns the scores of `count` tokens from `start` into weights, and gives the factor for the sums so far.
   // Zeros follow them, up to a multiple of four.
   KERNPROOF_INLINE Panel weigh(Panel* scores, int64_t start, int count, float boost) {
     Panel rescale;
     for (int h = 0; h < 2; ++h) {
+      shaping[h].apply(&scores[0].half[h], 2, count, I32{} + int32_t(start), 1);
       if (start < seen[kPanel - 1].first || start + count > seen[0].end) {
         I32 first = {}, end = {};
         for (int lane = 0; lane < kLanes; ++lane) {
@@ -76,7 +78,7 @@ struct Tokens {
   const float *keys, *values;
   int64_t start;
   int count;
-  int64_t width, padded;  // of a row, and from one row to the next
+  int64_t width, value_width, padded;  // of a key, of a value, and from one row to the next
   float scale, boost;
 };
 
@@ -90,7 +92,7 @@ KERNPROOF_INLINE void pair_up_weights(Panel* scores, int count) {
 template <class Arithmetic>
 __attribute__((noinline)) void attend_tile(const Panel* queries, const Tokens tokens, Rows& rows, Panel* sums) {
   constexpr int kPerCell = Arithmetic::kPerCell;
-  const auto [keys, values, start, count, width, padded, scale, boost] = tokens;
+  const auto [keys, values, start, count, width, value_width, padded, scale, boost] = tokens;
   Panel scores[kTile];
   for (int first = 0; first < count; first += kStep) {
     Panel held[kStep] = {};
@@ -99,7 +101,7 @@ __attribute__((noinline)) void attend_tile(const Panel* queries, const Tokens to
   }
   const Panel rescale = rows.weigh(scores, start, count, boost);
   if (kPerCell == 2) pair_up_weights(scores, count);
-  for (int64_t first = 0; first < width; first += kStep) {
+  for (int64_t first = 0; first < value_width; first += kStep) {
     Panel held[kStep];
     for (int j = 0; j < kStep; ++j) {
       for (int h = 0; h < 2; ++h) held[j].half[h] = sums[first + j].half[h] * rescale.half[h];
@@ -146,8 +148,9 @@ class OnAmx {
     const Panel rescale = rows.weigh(scores, tokens.start, tokens.count, tokens.boost);
     pair_up_weights(scores, tokens.count);
     std::fill(scores + pairs, scores + round_up(pairs, kLanes), Panel{});
-    for (int64_t i = 0; i < tokens.width; ++i) sums[i].half[0] *= rescale.half[0], sums[i].half[1] *= rescale.half[1];
-    for (int64_t first = 0; first < tokens.width; first += kAmxStep) {
+    for (int64_t i = 0; i < tokens.value_width; ++i)
+      sums[i].half[0] *= rescale.half[0], sums[i].half[1] *= rescale.half[1];
+    for (int64_t first = 0; first < tokens.value_width; first += kAmxStep) {
       multiply({columns_.at(first * kPairs + skipped / 2), kColumnBytes, amx::kRows * kColumnBytes},
                {scores, kPanelBytes, kHalfBytes}, round_up(pairs, kLanes), {sums + first, kPanelBytes, kHalfBytes},
                true);
@@ -172,22 +175,27 @@ inline void pair_runs(float* low, const float* high, int64_t count) {
 template <class Arithmetic>
 bool attend_by(const Attention& call, const Task& task, float boost) {
   constexpr bool kPaired = Arithmetic::kPerCell == 2;
-  const int64_t width = call.keys.width, padded = round_up(width + 1, kLanes == 16 ? 16 : kStep),
-                panels = ceil_div(task.rows, kPanel);
+  const int64_t width = call.key_width, value_width = call.value_width, widest = std::max(width, value_width);
+  const int64_t padded = round_up(widest + 1, kLanes == 16 ? 16 : kStep), panels = ceil_div(task.rows, kPanel);
   const Range all = call.seen(task);
   const int64_t held_tokens = std::min<int64_t>(kTile, all.end - all.first) + (kPaired ? kAmxStep : kStep);
   std::vector<Panel> queries(panels * padded), sums(panels * padded);
   std::vector<Rows> rows(panels);
-  Floats keys(held_tokens * padded), values(held_tokens * padded), one_row(width);
-  std::vector<char> scratch = call.keys.scratch();
+  const bool reads_values = kPaired || !call.is_latent;
+  Floats keys(held_tokens * padded), own_values(reads_values ? held_tokens * padded : 0), one_row(widest);
+  Floats& values = reads_values ? own_values : keys;
+  std::vector<char> scratch = (value_width > width ? call.values : call.keys).scratch();
 #if defined(KERNPROOF_AMX)
   std::optional<OnAmx> on_amx;
-  if (gemm::is_on_amx<Arithmetic>()) on_amx.emplace(width);
+  if (gemm::is_on_amx<Arithmetic>()) on_amx.emplace(value_width);
 #endif
   auto lane = [&](std::vector<Panel>& matrix, int64_t row, int64_t column) -> float& {
     return reinterpret_cast<float*>(&matrix[row / kPanel * padded + column])[row % kPanel];
   };
   for (int64_t row = 0; row < panels * kPanel; ++row) rows[row / kPanel].seen[row % kPanel] = call.seen(task, row);
+  for (int64_t half = 0; half < 2 * panels; ++half) {
+    rows[half / 2].shaping[half % 2] = call.shaping(task, task.first_head, half * kLanes, kLanes);
+  }
   for (int64_t row = 0; row < task.rows; ++row) {
     call.read_query(task, task.first_head, row, one_row.at());
     if (kPaired && !are_moderate(one_row.at(), width)) return false;
@@ -202,19 +210,19 @@ bool attend_by(const Attention& call, const Task& task, float boost) {
     for (int i = 0; i < count; ++i) {
       if (const int next = i + 8; next < count && call.keys.is_dense()) {
         const Slot slot = {slots[next].block, slots[next].place, task.first_head};
-        prefetch_bytes(call.keys.data.at(slot), call.keys.bytes),
-            prefetch_bytes(call.values.data.at(slot), call.keys.bytes);
+        prefetch_bytes(call.keys.data.at(slot), call.keys.bytes);
+        if (!call.is_latent) prefetch_bytes(call.values.data.at(slot), call.values.bytes);
       }
       slots[i].head = task.first_head;
-      read_head(call.keys, slots[i], keys.at(i * padded), scratch.data());
-      read_head(call.values, slots[i], values.at(i * padded), scratch.data());
+      call.read_token(call.keys, slots[i], keys.at(i * padded), scratch.data());
+      if (reads_values) call.read_token(call.values, slots[i], values.at(i * padded), scratch.data());
       if (kPaired) pair_runs(keys.at(i * padded), keys.at(i * padded + width / 2), width / 2);
     }
     for (int i = 0; kPaired && i < count; i += 2) {
-      pair_runs(values.at(i * padded), values.at(std::min(i + 1, count - 1) * padded), width);
+      pair_runs(values.at(i * padded), values.at(std::min(i + 1, count - 1) * padded), value_width);
     }
 #if defined(KERNPROOF_AMX)
-    if (on_amx) on_amx->take_values(values.at(), count, width, padded);
+    if (on_amx) on_amx->take_values(values.at(), count, value_width, padded);
 #endif
     for (int64_t panel = 0; panel < panels; ++panel) {
       const int first = within_tile(rows[panel].seen[0].first, start) & -Arithmetic::kPerCell;
@@ -225,6 +233,7 @@ bool attend_by(const Attention& call, const Task& task, float boost) {
                              start + first,
                              end - first,
                              width,
+                             value_width,
                              padded,
                              call.scale,
                              boost};
@@ -240,9 +249,10 @@ bool attend_by(const Attention& call, const Task& task, float boost) {
 
   if (boost && !are_finite(&lane(sums, 0, 0), panels * padded * kPanel)) return false;
   for (int64_t row = 0; row < task.rows; ++row) {
-    for (int64_t i = 0; i < width; ++i) *one_row.at(i) = lane(sums, row, i);
-    const float total = rows[row / kPanel].total.half[row % kPanel / kLanes][row % kLanes];
-    call.write_output(task, task.first_head, row, one_row.at(), total, 1.0f);
+    for (int64_t i = 0; i < value_width; ++i) *one_row.at(i) = lane(sums, row, i);
+    auto own = [&](const Panel& panel) { return panel.half[row % kPanel / kLanes][row % kLanes]; };
+    call.write_output(task, task.first_head, row, one_row.at(), own(rows[row / kPanel].total),
+                      own(rows[row / kPanel].top), boost, 1.0f);
   }
   return true;
 }

@@ -1,10 +1,11 @@
-// What the two paths of paged_attention share.
+// What the two paths of paged_attention and mla_attention share.
 #pragma once
 
 #include <cmath>
 #include <limits>
 
 #include "bfloat16_dot.h"
+#include "floats.h"
 #include "gemm/arithmetic.h"
 #include "kv_pages.h"
 #include "pairs.h"
@@ -59,6 +60,37 @@ inline bool are_finite(const float* sums, int64_t count) {
   return !lane_bits(beyond);
 }
 
+// x = cap * tanh(x / cap).
+template <int N>
+KERNPROOF_INLINE void soft_cap(F32 (&x)[N], float cap) {
+  const float steepness = -2 / cap;
+  F32 e[N];
+  for (int i = 0; i < N; ++i) e[i] = abs(x[i]) * steepness;
+  exp_without_overflow(e);
+  for (int i = 0; i < N; ++i) x[i] = F32(U32((1.0f - e[i]) / (1.0f + e[i]) * cap) | (U32(x[i]) & 0x80000000u));
+}
+
+// What happens to scaled scores before the softmax. Each lane has its row's slope, and its row's own position.
+struct Shaping {
+  float cap = 0;
+  bool has_slopes = false;
+  F32 slope = {};
+  I32 position = {};
+
+  // Scores lie `stride` vectors apart. The first is of the tokens `token`, and each next one `step` tokens on.
+  KERNPROOF_INLINE void apply(F32* scores, int stride, int count, I32 token, int step) const {
+    for (int i = 0; cap && i < count; i += 4) {
+      F32 four[4];
+      for (int j = 0; j < 4; ++j) four[j] = scores[std::min(i + j, count - 1) * stride];
+      soft_cap(four, cap);
+      for (int j = 0; j < 4; ++j) scores[std::min(i + j, count - 1) * stride] = four[j];
+    }
+    for (int i = 0; has_slopes && i < count; ++i, token += step) {
+      scores[i * stride] = multiply_add(slope, to_floats(token - position), scores[i * stride]);
+    }
+  }
+};
+
 // One thread's share at a time: some rows of one sequence, for some KV heads. Row r of a KV head is query r / group,
 // and the (r % group)-th query head of those that share it.
 struct Task {
@@ -66,6 +98,7 @@ struct Task {
   int64_t first_query, queries;
   int64_t first_row, rows;
   int64_t first_head, heads;
+  const int64_t* listed = nullptr;  // the positions of its `length` tokens, where they are not the sequence's first
 };
 
 // The tokens from `first` up to `end`.
@@ -73,44 +106,61 @@ struct Range {
   int64_t first, end;
 };
 
-// Zeros, aligned for vectors.
-class Floats {
- public:
-  explicit Floats(int64_t count) : vectors_(ceil_div(count, kLanes)) {}
-  float* at(int64_t index = 0) { return reinterpret_cast<float*>(vectors_.data()) + index; }
-
- private:
-  struct Aligned {
-    F32 lanes;
-  };
-  std::vector<Aligned> vectors_;
-};
+constexpr int64_t kUnlimited = int64_t(1) << 62;
 
 struct Attention {
   Tensor query, output, block_table;
   Pages keys, values;
-  int64_t group, window;
+  int64_t key_width, value_width, group;
   float scale;
-  bool causal;
+  bool causal = true;
+  int64_t window = kUnlimited, chunk = kUnlimited;
+  float cap = 0;
+  std::optional<Tensor> slopes = {}, sinks = {}, lse = {}, token_indices = {};
+  bool is_latent = false;  // a value is the start of its key
+  bool is_mixed = false;   // fp8_ds_mla, whose `keys` and `values` are only bytes
 
   // What a row of the task sees. Rows past its last count as that one.
   Range seen(const Task& task, int64_t row) const {
     if (!causal) return {0, task.length};
-    const int64_t end = task.length - task.queries + (task.first_row + std::min(row, task.rows - 1)) / group + 1;
-    return {std::max<int64_t>(end - window, 0), std::max<int64_t>(end, 0)};
+    const int64_t own = position(task, row);
+    return {std::max({own + 1 - window, own / chunk * chunk, int64_t(0)}), std::max<int64_t>(own + 1, 0)};
   }
+
+  int64_t position(const Task& task, int64_t row) const {
+    return task.length - task.queries + (task.first_row + std::min(row, task.rows - 1)) / group;
+  }
+
+  // Lane i gets the row `first` + i % `rows`.
+  Shaping shaping(const Task& task, int64_t head, int64_t first, int rows) const {
+    Shaping made = {cap, slopes.has_value()};
+    for (int lane = 0; slopes && lane < kLanes; ++lane) {
+      made.slope[lane] = *slopes->at<float>(query_head(task, head, first + lane % rows));
+      made.position[lane] = int32_t(position(task, first + lane % rows));
+    }
+    return made;
+  }
+
+  bool has_whole_vectors() const { return key_width % (2 * kLanes) == 0 && value_width % (2 * kLanes) == 0; }
 
   Range seen(const Task& task) const { return {seen(task, 0).first, seen(task, task.rows).end}; }
 
 #if defined(KERNPROOF_BFLOAT16_DOT)
   bool can_pair() const {
-    return query.dtype == DType::kBFloat16 && keys.stored == Stored::kBFloat16 && keys.width % (2 * kLanes) == 0 &&
+    return query.dtype == DType::kBFloat16 && keys.stored == Stored::kBFloat16 && has_whole_vectors() &&
            std::abs(scale) <= 0x1p20f;
   }
 #endif
 
   // The slots of `count` tokens, at head 0.
   void locate(const Task& task, int64_t token, int64_t count, Slot* slots) const {
+    if (task.listed) {
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t position = task.listed[token + i];
+        slots[i] = {block_table.index(task.sequence, position / keys.size), position % keys.size, 0};
+      }
+      return;
+    }
     int64_t column = token / keys.size, place = token % keys.size;
     for (int64_t i = 0; i < count; ++i) {
       slots[i] = {block_table.index(task.sequence, column), place, 0};
@@ -118,30 +168,62 @@ struct Attention {
     }
   }
 
+  // One head of `keys` or `values`, dequantized.
+  void read_token(const Pages& pages, Slot slot, float* to, char* scratch) const {
+    if (!is_mixed) return read_head(pages, slot, to, scratch);
+    constexpr int kGroup = 128;
+    const char *codes = pages.fetch(slot, scratch), *scales = codes + value_width;
+    for (int64_t i = 0; i < value_width; i += 2 * kLanes) {
+      const float scale = read_unaligned<float>(scales + i / kGroup * sizeof(float));
+      F32 first, second;
+      widen_halves(load_fp8_as_half(reinterpret_cast<const int8_t*>(codes) + i, false), first, second);
+      store(to + i, first * kE4M3OverHalf * scale), store(to + i + kLanes, second * kE4M3OverHalf * scale);
+    }
+    const char* rotary = scales + value_width / kGroup * sizeof(float);
+    for (int64_t i = 0; &pages == &keys && i < key_width - value_width; ++i) {  // which need not be aligned
+      to[value_width + i] = std::bit_cast<float>(uint32_t(read_unaligned<uint16_t>(rotary + 2 * i)) << 16);
+    }
+  }
+
   void read_query(const Task& task, int64_t head, int64_t row, float* to) const {
     with_float_type(query.dtype, [&]<class T> {
-      Staging<T> staging(keys.width, query.stride(2));
-      cast_run(staging.read(row_of<T>(query, task, head, row), keys.width), to, keys.width);
+      Staging<T> staging(key_width, query.stride(2));
+      cast_run(staging.read(row_of<T>(query, task, head, row), key_width), to, key_width);
     });
   }
 
-  // Writes sums / total * factor.
-  void write_output(const Task& task, int64_t head, int64_t row, const float* sums, float total, float factor) const {
+  // Writes sums / total * factor. The total is of weights e^(score - top) * 2^boost.
+  void write_output(const Task& task, int64_t head, int64_t row, const float* sums, float total, float top, float boost,
+                    float factor) const {
+    if (sinks || lse) {
+      double log_total = task.length ? top + std::log(std::ldexp(double(total), -int(boost))) : kHidden;
+      float sink = kHidden;
+      if (sinks)
+        with_float_type(sinks->dtype, [&]<class T> { sink = to_float(*sinks->at<T>(query_head(task, head, row))); });
+      if (sink != kHidden) {
+        factor /= 1 + std::exp(sink - log_total);
+        log_total = std::max<double>(log_total, sink) + std::log1p(std::exp(-std::abs(sink - log_total)));
+      }
+      if (lse) *row_of<float>(*lse, task, head, row) = float(log_total);
+    }
     with_float_type(output.dtype, [&]<class T> {
-      Staging<T> staging(keys.width, output.stride(2));
+      Staging<T> staging(value_width, output.stride(2));
       T* to = row_of<T>(output, task, head, row);
       const float inverse = task.length ? 1.0f / total : 0.0f;
-      convert_run(sums, staging.writable(to), keys.width,
+      convert_run(sums, staging.writable(to), value_width,
                   [&](F32 x) KERNPROOF_INLINE_LAMBDA { return x * inverse * factor; });
-      staging.commit(to, keys.width);
+      staging.commit(to, value_width);
     });
   }
 
  private:
+  int64_t query_head(const Task& task, int64_t head, int64_t row) const {
+    return head * group + (task.first_row + row) % group;
+  }
+
   template <class T>
   T* row_of(const Tensor& tensor, const Task& task, int64_t head, int64_t row) const {
-    row += task.first_row;
-    return tensor.at<T>(task.first_query + row / group, head * group + row % group);
+    return tensor.at<T>(task.first_query + (task.first_row + row) / group, query_head(task, head, row));
   }
 };
 

@@ -2,29 +2,10 @@
 #include "export.h"
 #include "logits_row.h"
 #include "parallel.h"
+#include "philox.h"
 
 namespace kernproof {
 namespace {
-
-// In [0, 1): the first 53 bits of Philox4x32-10.
-double uniform(uint64_t key, uint64_t counter) {
-  uint32_t key0 = key, key1 = key >> 32, a = counter, b = counter >> 32, c = 0, d = 0;
-  for (int round = 0; round < 10; ++round) {
-    const uint64_t first = uint64_t(a) * 0xD2511F53, second = uint64_t(c) * 0xCD9E8D57;
-    a = uint32_t(second >> 32) ^ b ^ key0, b = second;
-    c = uint32_t(first >> 32) ^ d ^ key1, d = first;
-    key0 += 0x9E3779B9, key1 += 0xBB67AE85;
-  }
-  return double(uint64_t(a) << 21 | b >> 11) * 0x1p-53;
-}
-
-template <class T>
-int64_t first_best(const T* row, const Summary& summary) {
-  const float* maxima = summary.maxima.get();
-  int64_t token = summary.begin(std::find(maxima, maxima + summary.chunks, summary.top) - maxima);
-  while (read_logit(row + token) != summary.top) ++token;
-  return token;
-}
 
 // `ends` is scratch for the cumulative mass at the end of each chunk.
 template <class T>
@@ -65,9 +46,9 @@ void sample(Tensor logits, Tensor temperature, Tensor seeds, Tensor steps, Tenso
         if (!summary.read(row)) {
           token = -1;
         } else if (divisor == 0) {
-          token = first_best(row, summary);
+          token = summary.first_best(row);
         } else {
-          token = draw(row, summary, divisor, uniform(seeds.index(b), steps.index(b)), ends.get());
+          token = draw(row, summary, divisor, uniforms(seeds.index(b), steps.index(b))[0], ends.get());
         }
       }
     });

@@ -24,15 +24,20 @@ _TILE_ELEMENTS = 1024
 
 
 @triton.jit
-def _uniform(seed: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """float64 in [0, 1): the first 53 bits of Philox4x32-10."""
-    low_step, high_step = step.to(tl.uint32), (step >> 32).to(tl.uint32)
-    high, low, _, _ = tl.philox(seed, low_step, high_step, tl.zeros_like(low_step), tl.zeros_like(low_step), 10)
+def _share(high: tl.tensor, low: tl.tensor) -> tl.tensor:
     return (high.to(tl.int64) << 21 | low.to(tl.int64) >> 11).to(tl.float64) * 2.0**-53
 
 
 @triton.jit
-def _reached(weights: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def uniforms(seed: tl.tensor, step: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two float64 in [0, 1): the first 53 bits of each half of Philox4x32-10."""
+    low_step, high_step = step.to(tl.uint32), (step >> 32).to(tl.uint32)
+    a, b, c, d = tl.philox(seed, low_step, high_step, tl.zeros_like(low_step), tl.zeros_like(low_step), 10)
+    return _share(a, b), _share(c, d)
+
+
+@triton.jit
+def reached(weights: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The last place that has weight and starts at or before the target, and what is left of the target there.
 
     Rounding cannot make that a place without weight.
@@ -59,16 +64,16 @@ def _sample(
     row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     index, live = row * CHUNKS + tl.arange(0, CHUNKS)[None, :], row < batch
     coldness = coldness_of(temperatures, row, live)
-    share = _uniform(item(seeds, row, live, 0), item(steps, row, live, 0).to(tl.int64))
+    share, _ = uniforms(item(seeds, row, live, 0), item(steps, row, live, 0).to(tl.int64))
     tops = tl.load(survey.tops + index, mask=live, other=-INF)
     top = tl.max(tops, 1, keep_dims=True)
     masses = (tl.load(survey.masses + index, mask=live, other=0.0) * weights_of(tops, top, coldness)).to(tl.float64)
     target = tl.where(item(temperatures, row, live, 0.0) > 0, share * tl.sum(masses, 1, keep_dims=True), 0.0)
 
-    chunk, target = _reached(masses, target)
+    chunk, target = reached(masses, target)
     token = tokens_of(chunk, CHUNK)
     weights = weights_of(read(logits, row, token, live & (token < width)), top, coldness)
-    place, _ = _reached(weights.to(tl.float64), target)
+    place, _ = reached(weights.to(tl.float64), target)
     tl.store(tokens.ptr + row * tokens.stride, tl.where(tl.abs(top) < INF, chunk * CHUNK + place, -1), mask=live)
 
 

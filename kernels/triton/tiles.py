@@ -44,6 +44,7 @@ _DEFAULTS: Table = {
     "route": {ANY: Tiles(n=1024)},
     "kv_write": {ANY: Tiles(n=2048)},
     "scatter": {ANY: Tiles(n=256)},
+    "merge": {ANY: Tiles(n=1024)},
     "survey": {ANY: Tiles(n=2048, threads=256)},
     "drop": {ANY: Tiles(n=4096, threads=256)},
     "search": {ANY: Tiles(n=2048, threads=256)},

@@ -2,10 +2,10 @@
 
 from kernproof._schema import Op
 from kernproof._schema.registry import REGISTERED, unknown
-from kernproof.reference.formulas import copies, lora, moe
+from kernproof.reference.formulas import copies, lora, moe, recurrent
 from kernproof.reference.formulas.decoder import activations, norms, rotary, routing
-from kernproof.reference.formulas.kv_cache import attention, gather, write
-from kernproof.reference.formulas.logits import logprobs, masks, penalties, sampling, truncation
+from kernproof.reference.formulas.kv_cache import attention, gather, latent, merge, write
+from kernproof.reference.formulas.logits import logprobs, masks, penalties, rejection, sampling, truncation
 from kernproof.reference.formulas.quant import asymmetric, blocks, dequantize, fake, int32_packing, products, symmetric
 
 

@@ -9,6 +9,8 @@ from kernproof.reference.formulas.kv_cache.dtypes import (
     kv_cache_uses_per_token_head_scales,
 )
 from kernproof.reference.formulas.kv_cache.gather import kv_gather
+from kernproof.reference.formulas.kv_cache.latent import mla_attention
+from kernproof.reference.formulas.kv_cache.merge import merge_attention
 from kernproof.reference.formulas.kv_cache.nvfp4_pages import nvfp4_kv_cache_full_dim, nvfp4_split_data_scale
 from kernproof.reference.formulas.kv_cache.write import kv_write
 from kernproof.reference.kv_cache.quant_config import (
@@ -30,6 +32,8 @@ __all__ = [
     "kv_cache_uses_per_token_head_scales",
     "kv_gather",
     "kv_write",
+    "merge_attention",
+    "mla_attention",
     "nvfp4_kv_cache_full_dim",
     "nvfp4_split_data_scale",
     "paged_attention",

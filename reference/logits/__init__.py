@@ -3,6 +3,7 @@
 from kernproof.reference.formulas.logits.logprobs import token_logprobs
 from kernproof.reference.formulas.logits.masks import apply_token_bitmask, ban_bad_words
 from kernproof.reference.formulas.logits.penalties import apply_penalties
+from kernproof.reference.formulas.logits.rejection import rejection_sample
 from kernproof.reference.formulas.logits.sampling import sample
 from kernproof.reference.formulas.logits.truncation import min_p, top_k_top_p
 from kernproof.reference.logits.logprobs import (
@@ -57,6 +58,7 @@ __all__ = [
     "create_sample_logprobs",
     "get_bad_words_logits_processors",
     "min_p",
+    "rejection_sample",
     "sample",
     "token_logprobs",
     "top_k_top_p",

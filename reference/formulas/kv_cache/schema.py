@@ -38,7 +38,15 @@ def _key_shape(call: Call) -> str:
 
 
 def _value_shape(call: Call) -> str:
-    return f"blocks H {_stored(call)} size" if call.cache_layout == "split" else _key_shape(call)
+    stored = _stored(call)
+    if _has_value_size(call):
+        stored = stored.replace("bytes", "value_bytes").replace("D", "value_size")
+    return f"blocks H {stored} size" if call.cache_layout == "split" else f"blocks size H {stored}"
+
+
+def _has_value_size(call: Call) -> bool:
+    """Only attention has that option."""
+    return getattr(call, "value_size", None) is not None
 
 
 def cache_arguments(model: str | None, *, mutated: bool = False) -> dict[str, Argument]:
@@ -72,7 +80,10 @@ def check_caches(call: Call) -> tuple[()]:
             raise ArgumentError(f"{described} takes no {name}")
         if (getattr(call, f"{name}_cache") is None) == (scaling == "token_head"):
             raise ArgumentError(f"{described} {'needs' if scaling == 'token_head' else 'takes no'} {name}_cache")
-    if call.cache_layout == "split" and call.tiles * call.key_cache.shape[4] != call.value_cache.shape[2]:
+    if call.cache_layout == "split" and _has_value_size(call):
+        if call.tiles * call.key_cache.shape[4] * (2 if storage_of(call.kv_cache_dtype).is_packed else 1) != call.D:
+            raise ArgumentError(f"key_cache must have heads of D={call.D}, got shape {list(call.key_cache.shape)}")
+    elif call.cache_layout == "split" and call.tiles * call.key_cache.shape[4] != call.value_cache.shape[2]:
         shapes = f"{list(call.key_cache.shape)} and {list(call.value_cache.shape)}"
         raise ArgumentError(f"key_cache and value_cache must have heads of one size, got shapes {shapes}")
     if scaling == "block":
@@ -81,11 +92,12 @@ def check_caches(call: Call) -> tuple[()]:
                 data, _ = nvfp4_split_data_scale(getattr(call, name))
             except ValueError as error:
                 raise ArgumentError(f"{name}: {error}") from None
-        if vars(call).setdefault("D", 2 * data.shape[3]) != 2 * data.shape[3]:
-            raise ArgumentError(
-                f"an NVFP4 cache needs D={call.D} to be a multiple of {NVFP4_BLOCK} and its own last size to be "
-                f"D/2 + D/16, got {call.bytes}"
-            )
+            size = "value_size" if name == "value_cache" and _has_value_size(call) else "D"
+            if vars(call).setdefault(size, 2 * data.shape[3]) != 2 * data.shape[3]:
+                raise ArgumentError(
+                    f"an NVFP4 cache needs {size}={getattr(call, size)} to be a multiple of {NVFP4_BLOCK} and its own "
+                    f"last size to be {size}/2 + {size}/16, got {getattr(call, name).shape[3]}"
+                )
     return ()
 
 

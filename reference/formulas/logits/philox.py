@@ -18,7 +18,12 @@ def philox(key: torch.Tensor, counter: torch.Tensor) -> tuple[torch.Tensor, ...]
     return a, b, c, d
 
 
+def uniforms(key: torch.Tensor, counter: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two float64 in [0, 1), from the first 53 bits of each half."""
+    words = philox(key, counter)
+    first, second = ((high << 21 | low >> 11).double() * 2.0**-53 for high, low in (words[:2], words[2:]))
+    return first, second
+
+
 def uniform(key: torch.Tensor, counter: torch.Tensor) -> torch.Tensor:
-    """float64 in [0, 1), from the first 53 bits."""
-    high, low, _, _ = philox(key, counter)
-    return (high << 21 | low >> 11).double() * 2.0**-53
+    return uniforms(key, counter)[0]
