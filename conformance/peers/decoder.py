@@ -35,7 +35,12 @@ def _in_vllm(op: str) -> Callable[[Callable[[Any, bool], Candidate]], None]:
 def _vllm_rms_norm(kernels: Any, is_cuda: bool) -> Candidate:
     norm = kernels.rms_norm.default
 
-    @declare(contiguous=True, only=_SAME_WEIGHT, conventions=_ROUNDS if is_cuda else {})
+    @declare(
+        contiguous=True,
+        only=_SAME_WEIGHT | {"head_size": ["row", 64, 80, 128, 256]},
+        multiple_of={"K": 8},
+        conventions=_ROUNDS,
+    )
     def run(x: Tensor, weight: Tensor, eps: float, head_size: int | None, out: Tensor) -> None:
         if head_size:
             x, out = x.view(-1, head_size), out.view(-1, head_size)
@@ -48,7 +53,12 @@ def _vllm_rms_norm(kernels: Any, is_cuda: bool) -> Candidate:
 def _vllm_fused_add(kernels: Any, is_cuda: bool) -> Candidate:
     norm = kernels.fused_add_rms_norm.default
 
-    @declare(contiguous=True, only=_SAME_WEIGHT, conventions=_ROUNDS if is_cuda else {"sum": "f32"})
+    @declare(
+        contiguous=True,
+        only=_SAME_WEIGHT,
+        multiple_of={"K": 8},
+        conventions=_ROUNDS | ({} if is_cuda else {"sum": "f32"}),
+    )
     def run(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
         norm(x, residual, weight, eps)
 
@@ -59,7 +69,7 @@ def _vllm_fused_add(kernels: Any, is_cuda: bool) -> Candidate:
 def _vllm_act_and_mul(kernels: Any, is_cuda: bool) -> Candidate:
     by_name = {name: getattr(kernels, f"{name}_and_mul").default for name in _UNCLAMPED["activation"]}
 
-    @declare(contiguous=True, only=_UNCLAMPED, multiple_of={"N": 16}, conventions=_ROUNDS if is_cuda else {})
+    @declare(contiguous=True, only=_UNCLAMPED, multiple_of={"N": 16}, conventions=_ROUNDS)
     def run(x: Tensor, activation: str, out: Tensor) -> None:
         by_name[activation](out, x)
 
