@@ -78,6 +78,9 @@ class RotaryEmbedding(Spec):
             else recipe
         )
 
+    def needless(self, recipe: Recipe) -> str | None:
+        return None if recipe.G else "a key of no heads"
+
     def work(self, recipe: Recipe) -> int:
         table = recipe.P * recipe.D // 2 if recipe.P <= _MOST_FILLED else 2**14
         return recipe.T * (recipe.H + recipe.G) * recipe.D + table

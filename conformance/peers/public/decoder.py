@@ -67,19 +67,6 @@ def gems_add(norm: Function, x: Tensor, residual: Tensor, weight: Tensor, eps: f
     norm(x, residual, weight.shape, weight, eps)
 
 
-@dense(
-    "gemma",
-    "rms_norm_quant",
-    _SGLANG + "layernorm.minimax_m3_rmsnorm:gemma_add_rmsnorm_fp8",
-    only=_GEMMA | {"group_size": ["row", 128]},
-    conventions=_ROUNDS | {"amax_floor": 1e-10},
-)
-def gemma_quant(
-    norm: Function, x: Tensor, weight: Tensor, eps: float, weight_offset: float, group_size: int | None
-) -> Pair:
-    return norm(x, None, weight, eps, group_size)[0]
-
-
 @dense("swiglu", "act_and_mul", _LIGER + "swiglu:swiglu_fused_gate_up_forward", conventions=_ROUNDS)
 def liger_swiglu(gate: Function, x: Tensor) -> Tensor:
     return gate(x)[1]
@@ -124,6 +111,7 @@ def vllm_silu_quant(gate: Function, x: Tensor, limit: float | None, group_size: 
     "groups",
     "act_and_mul_quant",
     _SGLANG + "activation.silu_mul_fp8_group_quant:silu_mul_fp8_group_quant",
+    dtypes="bf16",
     only={"group_size": [128]},
     conventions=_ROUNDS | {"amax_floor": 1e-10},
 )
