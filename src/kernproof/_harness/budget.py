@@ -121,9 +121,9 @@ class Budget:
             self._timed = (self._timed[0] + self.runner.clock() - started, self._timed[1] + self.spec.cost(recipe))
         elif finding and finding.kind == "too slow" and queue.patience < _LONG:
             self._slow.extend([recipe] * (finding.seen.needed < _LONG * self.seconds))
-        elif finding and finding.what.startswith("allocated"):
+        elif finding and finding.is_over_memory_limit:
             return Finding("no room", finding.what, ["large cases that need more than --memory-limit"])
-        elif finding and finding.what.startswith("hung") and self._is_merely_slow(recipe):
+        elif finding and finding.is_hang and self._is_merely_slow(recipe):
             return Finding("too slow", finding.what)
         return finding
 

@@ -116,7 +116,7 @@ def _swept(spec: Spec, effort: Effort, seed: int, is_interpreted: bool) -> tuple
     long = [
         (recipe.but(then="nothing") if is_interpreted else recipe, recipe[about] / spec.sizes[about].largest)
         for (recipe, about), instead in zip(thin, made, strict=True)
-        if about and (instead[about] < recipe[about] or instead not in small)
+        if about and (instead[about] < recipe[about] or size_of(spec.settle(instead)) > effort.small_work)
     ]
     return small, [recipe for recipe, _ in sorted(long, key=lambda each: -each[1])]
 

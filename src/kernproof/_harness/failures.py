@@ -153,7 +153,7 @@ class Failures:
         def attempt(recipe: Recipe) -> Finding | None:
             if any(entry.covers(recipe) for entry in self.entries) or self.explains(recipe):
                 return None
-            timeout = _SHRINKING_TIMEOUT if found.what.startswith("hung") else None
+            timeout = _SHRINKING_TIMEOUT if found.is_hang else None
             return runner.attempt(recipe, timeout=timeout, seconds=_SECONDS_TO_SHRINK_MORE)
 
         shrinker = Shrinker(narrower, attempt, first, found, _SECONDS_TO_SHRINK_MORE if self.found else None)

@@ -11,6 +11,7 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from kernproof._harness.contracts import Violation, as_bits
 from kernproof._harness.recipe import Recipe
+from kernproof._harness.worker import ALLOCATED, HUNG
 from kernproof._interpreter.watch import Seen
 
 OR_NAN = ", or produces NaN"
@@ -42,8 +43,16 @@ class Finding:
         return self.kind not in ("unsupported", "inconclusive", "no room", "too slow")
 
     @property
+    def is_hang(self) -> bool:
+        return self.what.startswith(HUNG)
+
+    @property
+    def is_over_memory_limit(self) -> bool:
+        return self.what.startswith(ALLOCATED)
+
+    @property
     def is_slow_to_repeat(self) -> bool:
-        return self.what.startswith(("hung", "allocated"))
+        return self.is_hang or self.is_over_memory_limit
 
 
 @dataclass

@@ -27,6 +27,7 @@ _TICK = 0.05
 _COMPILING_ALLOWANCE = 10
 _LONGEST_REPLY = 2**30
 _SECONDS_WITHIN_A_REPLY = 10
+HUNG, ALLOCATED = "hung", "allocated more than"
 GARBLED = "wrote to the pipe on which its process answers"
 
 
@@ -112,11 +113,11 @@ class Worker:
             waited += _TICK
             if process.private_memory() - self._inherited - self.own_memory > self._memory_limit:
                 self.stop()
-                raise Crashed(f"allocated more than {self._memory_limit / 2**30:g} GiB (see --memory-limit)")
+                raise Crashed(f"{ALLOCATED} {self._memory_limit / 2**30:g} GiB (see --memory-limit)")
             # A kernel with child processes is most likely waiting for a compiler.
             if waited > timeout and (waited > timeout * _COMPILING_ALLOWANCE or not process.has_children()):
                 self.stop()
-                raise Crashed(f"hung: no answer after {waited:.0f} s (see --timeout)")
+                raise Crashed(f"{HUNG}: no answer after {waited:.0f} s (see --timeout)")
 
 
 def serve(make: Callable[[], Any], pipe: Connection, threads: int) -> None:

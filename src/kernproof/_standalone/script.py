@@ -37,7 +37,7 @@ class Script(NamedTuple):
             try:
                 ran = subprocess.run([sys.executable, path], capture_output=True, timeout=_SECONDS_TO_RUN)
             except subprocess.TimeoutExpired:
-                return self.finding.what.startswith("hung")
+                return self.finding.is_hang
         errors, kind = " ".join(ran.stderr.decode(errors="replace").split()), self.finding.kind
         if kind == "raised":
             error, _, message = self.finding.what.removeprefix("raised ").partition(": ")
