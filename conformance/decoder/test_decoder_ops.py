@@ -32,6 +32,9 @@ def test_views_of_one_product_turn_and_the_values_stay(ops):
     ops.rotary_embedding(positions, qkv[:, :4], qkv[:, 4:6], table)
     reference.rotary_embedding(positions, expected[:, :4], expected[:, 4:6], table)
     torch.testing.assert_close(qkv, expected)
+    ops.rotary_embedding(positions, qkv[:, :4], qkv[:, :0], table)  # a layer that shares another's keys has none
+    reference.rotary_embedding(positions, expected[:, :4], expected[:, :0], table)
+    torch.testing.assert_close(qkv, expected)
     assert torch.equal(qkv[:, 6:], uniform(4, 8, 16)[:, 6:])
 
 

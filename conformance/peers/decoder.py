@@ -89,8 +89,7 @@ def _vllm_rotary(kernels: Any, is_cuda: bool) -> Candidate:
 
     @declare(only=only, conventions=_ROUNDS)
     def run(positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
-        keys = key.flatten(1) if key.shape[1] else None
-        rotate(positions, query.flatten(1), keys, query.shape[2], cos_sin, not interleaved)
+        rotate(positions, query.flatten(1), key.flatten(1), query.shape[2], cos_sin, not interleaved)
 
     return run
 
@@ -191,8 +190,20 @@ def _quantized(y: Tensor, dtype: torch.dtype, group_size: int | None) -> tuple[T
     return (steps.round() if dtype == torch.int8 else steps.clamp(-largest, largest)).to(dtype), scales
 
 
-def _fused_add(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
-    x.copy_(_normalized(residual.add_(x), weight, eps))
+@peer("torch.compile", "fused_add_rms_norm", package="torch", timed_only=True)
+def compiled_fused_add() -> Candidate:
+    """The copies stay outside, since Inductor fails on a graph that writes to both inputs."""
+    both = torch.compile(
+        lambda x, residual, weight, eps: ((total := x + residual), _normalized(total, weight, eps).to(x.dtype)),
+        dynamic=False,
+    )
+
+    @declare(conventions={"sum": "f32"})
+    def run(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
+        total, y = both(x, residual, weight, eps)
+        residual.copy_(total), x.copy_(y)
+
+    return run
 
 
 def _rotary(positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
@@ -204,7 +215,6 @@ def _rotary(positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, inte
 
 _FORMULAS: dict[str, Candidate] = {
     "rms_norm": lambda x, weight, eps, head_size: _normalized(x, weight, eps).to(x.dtype),
-    "fused_add_rms_norm": declare(conventions={"sum": "f32"})(_fused_add),
     "rms_norm_quant": lambda x, weight, eps, dtype, group_size: _quantized(
         _normalized(x, weight, eps), dtype, group_size
     ),

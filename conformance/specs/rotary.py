@@ -43,7 +43,7 @@ class RotaryEmbedding(Spec):
     fields = {
         "T": Size(65537, usual=12, interpreted=130),
         "H": Size(128, least=1, usual=5),
-        "G": Size(128, usual=3),
+        "G": Size(128, least=1, usual=3),
         "D": Size(576, least=2, usual=72, default=2),
         "P": Size(2**20 + 1, least=1, usual=40),
         "dtype": FloatType(),
@@ -77,9 +77,6 @@ class RotaryEmbedding(Spec):
             if recipe.P > _MOST_FILLED and recipe.settings.get("then") == "weights"
             else recipe
         )
-
-    def needless(self, recipe: Recipe) -> str | None:
-        return None if recipe.G else "a key of no heads"
 
     def work(self, recipe: Recipe) -> int:
         table = recipe.P * recipe.D // 2 if recipe.P <= _MOST_FILLED else 2**14
