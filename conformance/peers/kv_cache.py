@@ -143,6 +143,7 @@ def _vllm_cpp_attention(repage: bool) -> Callable[..., Any]:
     reads_fp8 = repage and torch.backends.cpu.get_cpu_capability() == "AVX512"
     only = {"D": _VLLM_CPU_HEADS, "size": [16, 32, 64], "unused": ["zero", "stale"], **_SMALL}
     only |= {"kv_cache_dtype": ["auto", "fp8"] if reads_fp8 else ["auto"], "scales": ["none", "scalar"]}
+    only |= {"sinks": ["none", "query_dtype"]}
 
     @translated(translate)
     @declare(contiguous=True, only=only)
@@ -156,6 +157,9 @@ def _vllm_cpp_attention(repage: bool) -> Callable[..., Any]:
         scale: float | None,
         causal: bool,
         sliding_window: int,
+        soft_cap: float | None,
+        alibi_slopes: Tensor | None,
+        sinks: Tensor | None,
         kv_cache_dtype: str,
         k_scale: float,
         v_scale: float,
@@ -163,8 +167,8 @@ def _vllm_cpp_attention(repage: bool) -> Callable[..., Any]:
     ) -> None:
         (lengths, plan), scale = seq_lens, query.shape[2] ** -0.5 if scale is None else scale
         ops.cpu_attention_with_kv_cache(
-            *(query, key_cache, value_cache, out, query_start_loc, lengths, scale, causal, None),
-            *(sliding_window, block_table, 0.0, plan, None, None, k_scale, v_scale, kv_cache_dtype),
+            *(query, key_cache, value_cache, out, query_start_loc, lengths, scale, causal, alibi_slopes),
+            *(sliding_window, block_table, soft_cap or 0.0, plan, sinks, None, k_scale, v_scale, kv_cache_dtype),
         )
 
     return run

@@ -14,7 +14,7 @@ from kernproof.reference import ops
 from kernproof.reference.formulas import find_op
 
 LINES = [
-    "causal_conv1d:C=70,dtype=bf16,bias=yes,activation=silu",
+    "causal_conv1d:C=1094,dtype=bf16,bias=yes,activation=silu",
     "gated_delta_rule:H=1,group=2,K=20,V=40,dtype=bf16,normalize=yes",
 ]
 

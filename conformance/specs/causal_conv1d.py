@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.functional import silu
 
-from kernproof._harness import Case, Choice, Draw, FloatType, Model, Recipe, Size, Traffic, Workload, bounded, exact
+from kernproof._harness import Case, Choice, Draw, FloatType, Model, Recipe, Size, Traffic, Workload, bounded, require
 from kernproof.conformance.specs.recurrent_batches import BATCH_FIELDS, RecurrentSpec, batches_at_scale, served_batch
 from kernproof.reference.formulas.recurrent import causal_conv1d
 
@@ -15,7 +15,7 @@ _LAYER = "W=4,dtype=bf16,activation=silu"
 
 class CausalConv1d(RecurrentSpec):
     """Bounded: a float32 sum of the W products and the bias in any order, and a SiLU whose `exp` and division are
-    within 4 ulp. The new state is exact.
+    within 4 ulp. The new state is exact, but for the sign of a zero.
     """
 
     op = causal_conv1d
@@ -53,6 +53,7 @@ class CausalConv1d(RecurrentSpec):
     typical = tuple(f"B=3,Q=16,C=64,dtype={dtype},activation=silu" for dtype in ("f32", "f16", "bf16"))
     benchmarks = {
         "decode-32x8192": f"B=32,Q=1,C=8192,{_LAYER},bias=yes,index=int32",
+        "decode-512x8192": f"B=512,Q=1,C=8192,{_LAYER},bias=yes,index=int32",
         "prefill-2x1024x8192": f"B=2,Q=1024,C=8192,{_LAYER},bias=yes,index=int32",
     }
     by_token = ("x",)
@@ -99,7 +100,8 @@ class CausalConv1d(RecurrentSpec):
 
         states = given.states.clone()
         states[slots] = inputs[kept].mT.to(states.dtype)
-        exact("states", case.got.states, states)
+        is_kept = (case.got.states == states) | (case.got.states.isnan() & states.isnan())
+        require("states", "must hold each sequence's last inputs", is_kept, case.got.states, states)
 
         sums = torch.zeros(len(rows), inputs.shape[1], dtype=torch.float64) + (0 if given.bias is None else given.bias)
         sizes = sums.abs()

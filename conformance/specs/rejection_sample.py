@@ -70,6 +70,7 @@ class RejectionSample(Spec):
             "one_hot",
             "disjoint",
             "truncated",
+            "overconfident",
             telling=("near", "near", "other", "one_hot", "truncated"),
         ),
         "ids": Choice("drawn", "best", "anywhere", telling=("drawn", "drawn", "best")),
@@ -91,6 +92,7 @@ class RejectionSample(Spec):
     )
     large = (
         "B=16384,N=3,V=5,calls=24",
+        "B=16384,N=1,V=4,draft=overconfident,calls=24",
         "B=400,N=1,V=4099,draft=other,calls=12",
         "B=8192,N=2,V=40,draft=one_hot,counters=grid,calls=8",
         *(f"B=2000,N={drafts},V=6,ids=best,lengths=ragged,greedy=some,calls=8" for drafts in (6, 9, 17, 33)),
@@ -235,10 +237,11 @@ def _distributions(recipe: Recipe, draw: Draw) -> tuple[torch.Tensor, torch.Tens
             near = (place == near.argmax(2, keepdim=True)).double()
         case "truncated":
             near = near * (near >= near.amax(2, keepdim=True) / 2)
-        case "disjoint":
+        case "disjoint" | "overconfident":  # the target gives the drafts no chance, or one in thousands
             is_drafts = (place % 2 != own.argmax(2, keepdim=True) % 2) | (recipe.V == 1)
             near = (near + 2.0**-10) * is_drafts
-            own *= ~is_drafts | (recipe.V == 1)
+            left = draw.powers_of_two(-16, -9, (*own.shape[:2], 1)) * (recipe.draft == "overconfident")
+            own *= torch.where(is_drafts & (recipe.V > 1), left, 1.0)
     return normalized(weights), normalized(near)
 
 

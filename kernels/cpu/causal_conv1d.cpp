@@ -1,9 +1,9 @@
 // causal_conv1d. A vector runs along the channels, and a block of them goes through a sequence with its last inputs
 // in a ring of float32 rows. A token's bits do not depend on how its prompt was cut into calls.
+#include "activations.h"
 #include "export.h"
 #include "parallel.h"
 #include "recurrent.h"
-#include "vec/exp.h"
 
 namespace kernproof {
 namespace {
@@ -102,13 +102,50 @@ void convolve(const T* x, T* y, int64_t channels, float* const* ring, const floa
       store(ring[taps - 1] + c + j * kLanes, own);
       sums[j] = multiply_add(own, load(weights + (taps - 1) * kStep + j * kLanes), sums[j]);
     }
-    if (has_silu) {
-      F32 e[kAtOnce];
-      for (int j = 0; j < kAtOnce; ++j) e[j] = -abs(sums[j]);
-      exp_without_overflow(e);
-      for (int j = 0; j < kAtOnce; ++j) sums[j] = (I32(sums[j]) < 0 ? sums[j] * e[j] : sums[j]) / (1.0f + e[j]);
-    }
+    if (has_silu) Logistic<kSilu>::apply(sums);
     for (int j = 0; j < kAtOnce; j += 2) store_two(y + c + j * kLanes, sums[j], sums[j + 1], flow);
+  }
+}
+
+// One token in bfloat16, with four taps, on a dense state where it lies. Three words hold an even channel's inputs and
+// then an odd one's, so the even channels are one vector and the odd ones the next, in `weights` too.
+void decode(const BFloat16* x, BFloat16* y, BFloat16* state, int64_t channels, const float* weights, bool has_silu,
+            int64_t ahead) {
+  auto low = [](F32 words) KERNPROOF_INLINE_LAMBDA { return F32(U32(words) << 16); };
+  auto high = [](F32 words) KERNPROOF_INLINE_LAMBDA { return F32(U32(words) & 0xFFFF0000); };
+  for (int64_t c = 0; c < channels; c += kStep, weights += 5 * kStep) {
+    F32 sums[kAtOnce];
+    prefetch_bytes(state + 3 * c, 3 * kStep * sizeof(BFloat16), ahead);
+    unrolled<kAtOnce / 2>([&](int pair) KERNPROOF_INLINE_LAMBDA {
+      BFloat16* const kept = state + 3 * (c + 2 * pair * kLanes);
+      const F32 own = read_unaligned<F32>(x + c + 2 * pair * kLanes);
+      F32 words[3], apart[3];
+      unrolled<3>([&](int n) KERNPROOF_INLINE_LAMBDA { words[n] = read_unaligned<F32>(kept + 2 * n * kLanes); });
+      unrolled<3>([&](auto n) KERNPROOF_INLINE_LAMBDA {
+        apart[n] = pick<3, [](int i) { return 3 * i + decltype(n)::value; }>(words);
+      });
+      const F32 inputs[2][4] = {{low(apart[0]), high(apart[0]), low(apart[1]), low(own)},
+                                {high(apart[1]), low(apart[2]), high(apart[2]), high(own)}};
+      unrolled<2>([&](int odd) KERNPROOF_INLINE_LAMBDA {
+        const float* taps = weights + (2 * pair + odd) * kLanes;
+        F32& sum = sums[2 * pair + odd] = load(taps + 4 * kStep);
+        unrolled<4>([&](int n)
+                        KERNPROOF_INLINE_LAMBDA { sum = multiply_add(inputs[odd][n], load(taps + n * kStep), sum); });
+      });
+      // The new state is the old one from its second input on, with the token's own in every third place.
+      const U32 last = U32(words[2]);
+      const U32 moved[] = {read_unaligned<U32>(kept + 1), read_unaligned<U32>(kept + 2 * kLanes + 1),
+                           last >> 16 | shuffle<[](int i) { return (i + 1) % kLanes; }>(last, last) << 16};
+      unrolled<3>([&](auto n) KERNPROOF_INLINE_LAMBDA {
+        constexpr int kFirst = decltype(n)::value * kLanes;
+        const U16 spread = U16(shuffle<[](int i) { return (kFirst + i) / 3; }>(own, own));
+        write_unaligned(
+            kept + 2 * kFirst,
+            shuffle<[](int i) { return (2 * kFirst + i) % 3 == 2 ? 2 * kLanes + i : i; }>(U16(moved[n]), spread));
+      });
+    });
+    if (has_silu) Logistic<kSilu>::apply(sums);
+    for (int j = 0; j < kAtOnce; j += 2) store_pairs(y + c + j * kLanes, {sums[j], sums[j + 1]});
   }
 }
 
@@ -116,6 +153,12 @@ struct Convolution {
   Tensor x, weight, states, y;
   std::optional<Tensor> bias;
   bool has_silu;
+
+  bool suits_decode() const {
+    const bool is_dense = x.stride(1) == 1 && y.stride(1) == 1 && states.stride(1) == 3 && states.stride(2) == 1;
+    return is_dense && weight.size(1) == 4 && weight.dtype == x.dtype && states.dtype == x.dtype &&
+           (!bias || bias->dtype == x.dtype);
+  }
 };
 
 // One thread's rows.
@@ -128,6 +171,7 @@ class Block {
         room_(ceil_div(std::min(call.x.size(1), kBlock), kStep) * kStep),
         rows_(taps_ * (room_ + kLanes)),
         weights_((taps_ + 1) * room_),
+        paired_weights_(call.suits_decode() ? 5 * room_ : 0),
         staged_(2 * room_) {
     for (int64_t n = 0; n < taps_; ++n) ring_.push_back(rows_.at(n * (room_ + kLanes)));
   }
@@ -135,6 +179,14 @@ class Block {
   void run(int64_t first, const Sequence& sequence, const Sequence& next) {
     if (first != first_) take_weights(first);
     const int64_t state = sequence.slot * call_.states.stride(0);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      if (sequence.count == 1 && sequence.has_state && channels_ % kStep == 0 && call_.suits_decode()) {
+        const int64_t ahead = (next.slot - sequence.slot) * call_.states.stride(0) * int64_t(sizeof(T));
+        prefetch_bytes(call_.x.at<T>(next.first, first), channels_ * sizeof(T));
+        return decode(call_.x.at<T>(sequence.first, first), call_.y.at<T>(sequence.first, first),
+                      call_.states.at<T>(sequence.slot, first), channels_, paired_weights_.at(), call_.has_silu, ahead);
+      }
+    }
     for (int64_t n = 0; !sequence.has_state && n < taps_; ++n) std::fill_n(ring_[n], room_, 0.0f);
     if (sequence.has_state)
       with_taps(call_.states, state, first, channels_, [&](auto taps) { taps.to_rows(ring_.data()); });
@@ -165,6 +217,10 @@ class Block {
   void take_weights(int64_t first) {
     first_ = first, channels_ = std::min(call_.x.size(1) - first, kBlock);
     auto place = [&](const float* row, int64_t n) {
+      for (int64_t c = 0, end = call_.suits_decode() ? channels_ : 0; c < end; c += 2 * kLanes) {
+        const auto [even, odd] = load_pairs(row + c);
+        store_two(paired_weights_.at(c / kStep * 5 * kStep + n * kStep + c % kStep), even, odd);
+      }
       for (int64_t c = 0; c < channels_; c += kStep)
         std::copy_n(row + c, kStep, weights_.at(c * (taps_ + 1) + n * kStep));
     };
@@ -179,7 +235,7 @@ class Block {
 
   const Convolution& call_;
   const int64_t taps_, room_;
-  Floats rows_, weights_;
+  Floats rows_, weights_, paired_weights_;
   std::vector<T> staged_;
   std::vector<float*> ring_;
   int64_t first_ = -1, channels_ = 0;

@@ -68,14 +68,6 @@ class Summary {
     return !lane_bits(has_nan) && std::isfinite(top);
   }
 
-  // Of a row that `read` has found to have a softmax.
-  template <class T>
-  int64_t first_best(const T* row) const {
-    int64_t token = begin(std::find(maxima.get(), maxima.get() + chunks, top) - maxima.get());
-    while (read_logit(row + token) != top) ++token;
-    return token;
-  }
-
   int64_t begin(int64_t chunk) const { return chunk * kChunk; }
   int64_t end(int64_t chunk) const { return std::min(begin(chunk + 1), width); }
 

@@ -3,9 +3,8 @@
 #include <limits>
 
 #include "export.h"
-#include "flow.h"
-#include "formats.h"
 #include "parallel.h"
+#include "two_vectors.h"
 #include "vec/exp.h"
 
 namespace kernproof {
@@ -30,7 +29,7 @@ F32 weigh(std::vector<Part>& parts) {
   F32 top = splat(std::numeric_limits<float>::lowest()), total = {};
   for (const Part& part : parts) top = max(part.lse, top);
   for (Part& part : parts) total += part.weight = exp_without_overflow(part.lse - top);
-  for (Part& part : parts) part.weight /= total;
+  for (Part& part : parts) part.weight = with_plain_nan(part.weight / total);
   for (int lane = 0; lane < kLanes; ++lane) top[lane] += std::log(total[lane]);
   return top;
 }
@@ -42,9 +41,14 @@ KERNPROOF_INLINE void add_up(std::span<const Term<T>> terms, T* to, int64_t widt
     F32 sums[4] = {};
     for (const auto [row, weight] : terms) {
       flow.fetch(row + i, 4 * kLanes * sizeof(T));
-      for (int j = 0; j < 4; ++j) sums[j] = multiply_add(load(row + i + j * kLanes), splat(weight), sums[j]);
+      for (int j = 0; j < 4; j += 2) {
+        const auto [first, second] = read_two<kPrefersPairs<T>>(row + i + j * kLanes);
+        sums[j] = multiply_add(first, splat(weight), sums[j]),
+        sums[j + 1] = multiply_add(second, splat(weight), sums[j + 1]);
+      }
     }
-    store_two(to + i, sums[0], sums[1], flow), store_two(to + i + 2 * kLanes, sums[2], sums[3], flow);
+    for (int j = 0; j < 4; j += 2)
+      write_two<kPrefersPairs<T>>(to + i + j * kLanes, {sums[j], sums[j + 1]}, Whole(), flow);
   }
   for (; i < width; i += kLanes) {
     const int64_t count = std::min<int64_t>(width - i, kLanes);

@@ -1,8 +1,9 @@
 // rejection_sample. A draft's verdict takes two numbers, so a request reads only the rows of its last token.
+#include <cmath>
 #include <tuple>
 
 #include "export.h"
-#include "logits_row.h"
+#include "flow.h"
 #include "parallel.h"
 #include "philox.h"
 
@@ -43,11 +44,31 @@ int64_t draw(const float* p, const float* q, int64_t width, double u, std::vecto
   return token;
 }
 
+// Or -1 if all are zero, or one is not finite. Probabilities are in the order of their bits, with NaN above them all.
+int64_t first_largest(const float* p, int64_t width) {
+  auto size = [&](int64_t i) { return std::bit_cast<int32_t>(p[i]) & 0x7FFFFFFF; };
+  int32_t top = 0;
+  int64_t token = -1;
+  for (int64_t begin = 0; begin < width; begin += kPiece) {
+    const int64_t end = std::min(begin + kPiece, width);
+    I32 highest = {};
+    int64_t i = begin;
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      prefetch_bytes(p + i, 2 * sizeof(F32), kPiece * sizeof(float));
+      highest = max(highest, max(I32(abs(load(p + i))), I32(abs(load(p + i + kLanes)))));
+    }
+    int32_t own = reduce_max(highest);
+    for (; i < end; ++i) own = std::max(own, size(i));
+    if (own > top) top = own, token = begin;
+  }
+  while (token >= 0 && size(token) != top) ++token;
+  return top < 0x7F800000 ? token : -1;
+}
+
 void rejection_sample(Tensor target_probs, Tensor draft_probs, Tensor draft_ids, Tensor seeds, Tensor steps,
                       std::optional<Tensor> greedy, Tensor tokens) {
   const int64_t drafts = draft_ids.size(1), width = target_probs.size(2);
   share_out(seeds.size(0), width, [&](Work work) {
-    Summary summary(width);
     std::vector<double> ends(ceil_div(width, kPiece));
     Staging<float> of_target(width, target_probs.stride(2)), of_draft(drafts ? width : 0, draft_probs.stride(2));
 
@@ -55,8 +76,7 @@ void rejection_sample(Tensor target_probs, Tensor draft_probs, Tensor draft_ids,
     auto token_at = [&](int64_t b, int64_t place, int64_t draft) -> std::pair<int64_t, bool> {
       auto target = [&] { return of_target.read(target_probs.at<float>(b, place), width); };
       if (greedy && *greedy->at<uint8_t>(b)) {
-        const float* p = target();
-        const int64_t best = summary.read(p) && summary.top > 0 ? summary.first_best(p) : -1;
+        const int64_t best = first_largest(target(), width);
         return {best, best >= 0 && best == draft};
       }
       const auto [to_draw, to_accept] = uniforms(seeds.index(b), uint64_t(steps.index(b)) + place);

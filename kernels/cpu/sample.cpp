@@ -7,6 +7,14 @@
 namespace kernproof {
 namespace {
 
+template <class T>
+int64_t first_best(const T* row, const Summary& summary) {
+  const float* maxima = summary.maxima.get();
+  int64_t token = summary.begin(std::find(maxima, maxima + summary.chunks, summary.top) - maxima);
+  while (read_logit(row + token) != summary.top) ++token;
+  return token;
+}
+
 // `ends` is scratch for the cumulative mass at the end of each chunk.
 template <class T>
 int64_t draw(const T* row, const Summary& summary, float temperature, double u, double* ends) {
@@ -46,7 +54,7 @@ void sample(Tensor logits, Tensor temperature, Tensor seeds, Tensor steps, Tenso
         if (!summary.read(row)) {
           token = -1;
         } else if (divisor == 0) {
-          token = summary.first_best(row);
+          token = first_best(row, summary);
         } else {
           token = draw(row, summary, divisor, uniforms(seeds.index(b), steps.index(b))[0], ends.get());
         }

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
-from importlib import import_module
+from importlib import import_module, reload
 from importlib.machinery import ModuleSpec
 from pkgutil import iter_modules
 from types import ModuleType
 from typing import Any
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 from kernproof._backends import declare
 from kernproof.conformance.peers import peer, translated
@@ -19,9 +19,9 @@ from kernproof.conformance.peers.libraries import use_folder, vllm_module
 
 Function = Callable[..., Any]
 
-_PACKAGES = {"flag_gems": "flag-gems", "liger_kernel": "liger-kernel"}
+_PACKAGES = {"fla": "fla-core", "flag_gems": "flag-gems", "liger_kernel": "liger-kernel"}
 # sglang's kernel files import these for their other code paths.
-_NOT_NEEDED_BY_SGLANG = ("meteorjson", "pybase64", "sgl_kernel", "zmq", "sglang.srt.layers")
+_NOT_NEEDED_BY_SGLANG = ("deep_gemm", "meteorjson", "pybase64", "sgl_kernel", "zmq", "sglang.srt.layers")
 
 
 def public(name: str, op: str, launcher: str, translate: Any = None, **declared: Any) -> Callable[[Function], Function]:
@@ -54,7 +54,11 @@ class _StandIns:
 
 def _imported(package: str, module: str) -> ModuleType:
     if package == "vllm":
-        return vllm_module(module.removeprefix("vllm."))
+        imported = vllm_module(module.removeprefix("vllm."))
+        if module.endswith(".causal_conv1d"):  # which puts other functions in place of its launchers on a CPU
+            with patch.object(imported.current_platform, "is_cpu", return_value=False):
+                reload(imported)
+        return imported
     folder = use_folder(package)
     if package == "sglang" and "sglang" not in sys.modules:  # whose __init__ would import the whole server
         sys.modules["sglang"] = ModuleType("sglang")

@@ -61,7 +61,7 @@ decoding = partial(
 )
 
 
-def _slots(block_table: Tensor, size: int) -> Tensor:
+def token_slots(block_table: Tensor, size: int) -> Tensor:
     return (block_table[..., None] * size + torch.arange(size, device="cuda")).flatten(1)
 
 
@@ -69,7 +69,7 @@ def _slots(block_table: Tensor, size: int) -> Tensor:
 def decode(
     attend: Function, query: Tensor, keys: Tensor, values: Tensor, block_table: Tensor, seq_lens: Tensor, out: Tensor
 ) -> None:
-    slots, requests = _slots(block_table, keys.shape[1]), torch.arange(len(query), device="cuda")
+    slots, requests = token_slots(block_table, keys.shape[1]), torch.arange(len(query), device="cuda")
     attend(query, keys.flatten(0, 1), values.flatten(0, 1), out, slots, requests, seq_lens)
 
 
@@ -77,7 +77,7 @@ def decode(
 def decode_in_parts(
     attend: Function, query: Tensor, keys: Tensor, values: Tensor, block_table: Tensor, seq_lens: Tensor, out: Tensor
 ) -> None:
-    slots, parts = _slots(block_table, keys.shape[1]), 2
+    slots, parts = token_slots(block_table, keys.shape[1]), 2
     used = slots[torch.arange(slots.shape[1], device="cuda") < seq_lens[:, None]]
     starts = torch.nn.functional.pad(seq_lens.cumsum(0), (1, 0)).int()
     partials = torch.empty(*query.shape[:2], parts, query.shape[2], device="cuda")
