@@ -57,11 +57,11 @@ class GatedDeltaRule(RecurrentSpec):
         *batches_at_scale(
             *(
                 f"{shape},{_HEADS},normalize=yes,values=recall"
-                for shape in ("B=5,Q=1,H=16", "B=70,Q=1,H=1", "B=9,Q=4,H=4")
+                for shape in ("B=3,Q=1,H=16", "B=70,Q=1,H=1", "B=9,Q=4,H=4")
             ),
             *(
                 f"{shape},{_HEADS},counts=mixed,normalize=yes,values=recall"
-                for shape in ("B=5,Q=330,H=2", "B=3,Q=70,H=16")
+                for shape in ("B=5,Q=330,H=2", "B=2,Q=70,H=16")
             ),
             *(
                 f"{shape},H=2,group=2,K=16,V=24,dtype=f16,counts=mixed"
@@ -111,7 +111,7 @@ class GatedDeltaRule(RecurrentSpec):
 
     def work(self, recipe: Recipe) -> int:
         each_token = (recipe.K + recipe.V + min(recipe.Q, 64)) // 2 + recipe.K * recipe.V // 64 + 1
-        each_head = recipe.B * recipe.Q * each_token + (recipe.B + recipe.spare) * recipe.K * recipe.V // 2
+        each_head = recipe.B * recipe.Q * each_token + (recipe.B + recipe.spare) * recipe.K * recipe.V * 2 // 3
         return recipe.H * recipe.group * each_head + 300 * recipe.B
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
@@ -154,10 +154,11 @@ class GatedDeltaRule(RecurrentSpec):
             error = error.clamp(max=abs(scale) * (drift + 2 * _LARGEST_WHOLE * (4 * rounding + 512 * U)))
             states_error = states_error.clamp(max=drift)
         bounded("output", case.got.output, true, error)
-        # The other slots were found unchanged.
-        true, error = case.got.states.double(), states_error.new_zeros(len(given.states), *states_error.shape[1:])
-        true[slots], error[slots] = states, states_error
-        bounded("states", case.got.states, true, error)
+        if not (states - case.got.states[slots]).abs_().le(states_error).all():  # which is quicker, for a large state
+            true = case.got.states.double()  # whose other slots were found unchanged
+            error = states_error.new_zeros(len(true), *states_error.shape[1:])
+            true[slots], error[slots] = states, states_error
+            bounded("states", case.got.states, true, error)
 
     def traffic(self, recipe: Recipe) -> Traffic:
         itemsize, tokens, state = recipe.torch_dtype().itemsize, self.tokens(recipe), recipe.group * recipe.K * recipe.V

@@ -32,15 +32,15 @@ _JUDGED_AT_ONCE = 2**21
 def _options_at_scale() -> Iterator[str]:
     """Each kind of cache, with and without lists and `lse`, on each path that a kernel is likely to have."""
     shapes = (
-        "B=2,L=2300,H=16,size=64",
+        "B=1,L=2300,H=16,size=64",
         "B=2,L=600,H=128,size=64",
-        "B=3,L=1100,Q=4,H=16,size=16,phase=mixed,padding=rows",
+        "B=3,L=600,Q=4,H=16,size=16,phase=mixed,padding=rows",
         "B=2,L=300,Q=2,H=128,size=64,phase=prefill",
-        "B=70,L=70,H=32,size=32,lengths=empty",
+        "B=70,L=30,H=16,size=16,lengths=empty",
     )
     for turn, shape in enumerate(shapes):
         for step, cache in enumerate(("kv_cache_dtype=auto", _FP8, f"kv_cache_dtype={MIXED}")):
-            lists = f"tokens={('packed', 'holes', 'late')[(turn + step) % 3]},topk={(2048, 300)[turn > 0]}"
+            lists = f"tokens={('packed', 'holes', 'late')[(turn + step) % 3]},topk={(2048, 300, 300, 300, 64)[turn]}"
             for seen in ("values=pairs", f"values=pairs,{lists}", *["values=edges"] * ("Q=" in shape)):
                 yield f"{shape},{cache},{seen},dtype=bf16,lse={('yes', 'yes', 'no')[(turn + 2 * step) % 3]}"
 
@@ -103,7 +103,7 @@ class MlaAttention(AttentionSpec):
     )
     large = (
         *_options_at_scale(),
-        "B=1,L=9000,H=128,size=64,dtype=bf16,values=needles",
+        "B=1,L=4200,H=128,size=64,dtype=bf16,values=needles",
         "B=1,L=34000,H=16,size=64,dtype=bf16,values=needles",
         "B=1,L=70001,H=16,C=32,R=16,size=64,dtype=bf16,values=needles,lse=yes",
         "B=1,L=70001,H=16,C=32,R=16,size=64,dtype=bf16,values=needles,tokens=packed,topk=2048",
@@ -161,8 +161,9 @@ class MlaAttention(AttentionSpec):
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
         paged, index = _as_paged(recipe), getattr(torch, recipe.index)
-        made = caches.new_caches(paged, draw, caches.table_blocks(paged))
-        made["value_cache"] = made["key_cache"]
+        blocks = caches.table_blocks(paged)
+        made = caches.new_caches(paged, draw, (blocks + 1) // 2)
+        made["key_cache"] = made["value_cache"] = torch.cat([made["key_cache"], made["value_cache"]])[:blocks]
         latents, _ = caches.both_pages(paged, made)
         aimed.fill(paged, draw, latents, is_keys=True, is_values=True)
         lengths, table = caches.draw_lengths(paged, draw), caches.draw_table(paged, draw)

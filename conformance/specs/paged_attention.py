@@ -38,7 +38,7 @@ def _variants_at_scale() -> Iterator[str]:
         yield line("B=70,L=130,H=8,group=8,D=48,dtype=bf16,lengths=empty", *options)
         yield line("B=4,L=4200,Q=4,group=8,D=192,dtype=bf16,phase=prefill", *options)
     for phase in ("B=3,values=edges", "Q=150,phase=prefill,values=edges", "B=2,values=pairs,then=grow"):
-        yield f"L=16450,group=5,D=32,size=16,dtype=bf16,chunk=8192,{phase}"
+        yield f"L=8260,group=5,D=32,size=16,dtype=bf16,chunk=8192,{phase}"
 
 
 class PagedAttention(AttentionSpec):

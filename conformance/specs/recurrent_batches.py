@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from kernproof._harness import Case, Choice, Draw, Recipe, Size, Sparse, Spec, Workload, require
-from kernproof._harness.contracts import as_bits, exact
+from kernproof._harness.contracts import as_bits, exact, same_bits
 from kernproof._schema import Call, Result
 
 BATCH_FIELDS: dict[str, Size | Choice] = {
@@ -113,11 +113,11 @@ class RecurrentSpec(Spec):
         given, counts = case.given, case.given.query_start_loc.diff().long()
         is_live = (given.slots >= 0) & (counts > 0)
         slots = given.slots[is_live].long() - self._first_slot(case.recipe)
-        is_kept = as_bits(case.got.states) == as_bits(given.states)
-        is_kept[slots] = True
-        require(
-            "states", "must keep its bits in the slots that no sequence writes", is_kept, case.got.states, given.states
-        )
+        others = torch.ones(len(given.states), dtype=torch.bool).index_fill_(0, slots, False)
+        if not same_bits(case.got.states[others], given.states[others]):
+            is_kept = (as_bits(case.got.states) == as_bits(given.states)).index_fill_(0, slots, True)
+            rule = "must keep its bits in the slots that no sequence writes"
+            require("states", rule, is_kept, case.got.states, given.states)
         initial = given.states[slots].double()
         if given.has_initial_state is not None:
             initial[~given.has_initial_state[is_live]] = 0
