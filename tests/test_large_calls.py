@@ -91,10 +91,10 @@ def test_a_long_write_fills_the_cache_as_short_ones_do(cache):
 
 
 def test_merging_many_tokens_gives_the_bits_of_a_few():
-    _, few = case("merge_attention:S=2,T=48,H=12,D=136,dtype=bf16,empty=some")
+    spec, few = case("merge_attention:S=2,T=48,H=12,D=136,dtype=bf16,empty=some")
     many = {name: torch.cat([each] * REPEATS, 1) for name, each in few.items()}
 
-    for run in on_each_backend("merge_attention"):
+    for run in on_each_backend(spec.op):
         got = run(**many)
 
         assert size(*many.values(), *got) >= 32 << 20
@@ -102,10 +102,10 @@ def test_merging_many_tokens_gives_the_bits_of_a_few():
 
 
 def test_convolving_many_sequences_gives_the_bits_of_a_few():
-    _, few = case("causal_conv1d:B=1,Q=48,C=2080,dtype=bf16,activation=silu")
+    spec, few = case("causal_conv1d:B=1,Q=48,C=2080,dtype=bf16,activation=silu")
     many = few | {name: repeated(few[name]) for name in ("x", "states")}
     many |= {"slots": torch.arange(REPEATS), "query_start_loc": torch.arange(REPEATS + 1) * 48}
     assert 2 * many["x"].nbytes >= 32 << 20
 
-    for run in on_each_backend("causal_conv1d"):
+    for run in on_each_backend(spec.op):
         assert same_bits(run(**copy.deepcopy(many)), repeated(run(**copy.deepcopy(few))))

@@ -25,7 +25,7 @@ def _convolve(
     count = len(x) // len(slots)
     inputs = torch.cat([states[slots].mT, x.view(len(slots), count, -1)], 1)
     states[slots] = inputs[:, count:].mT
-    y = 0.0 if bias is None else bias.float()
+    y = weight.new_zeros((), dtype=torch.float32) if bias is None else bias.float()
     for tap, taps in enumerate(weight.float().T.contiguous()):
         y = y + inputs[:, tap : tap + count] * taps
     return (silu(y) if activation == "silu" else y).to(x.dtype).flatten(0, 1)

@@ -54,6 +54,7 @@ class GatedDeltaRule(RecurrentSpec):
         f"B=4,Q=70,H=1,{_HEADS},counts=mixed,values=recall,initial=some,stale=nan,normalize=yes,then=threads",
     )
     large = (
+        *(f"B=1,Q={count},K=16,V=16,dtype=bf16,values=exact" for count in (300, 1100, 4200, 16385)),
         *batches_at_scale(
             *(
                 f"{shape},{_HEADS},normalize=yes,values=recall"

@@ -61,7 +61,8 @@ class RejectionSample(Spec):
             "flat",
             "thin_tail",
             "unlikely",
-            telling=("sparse", "peaked", "normal", "thin_tail"),
+            "certain",
+            telling=("certain", "sparse", "peaked", "normal", "thin_tail"),
         ),
         "draft": Choice(
             "near",
@@ -83,6 +84,7 @@ class RejectionSample(Spec):
     }
     fixed = (
         "B=3,N=2,V=128256,values=sparse,greedy=some,then=threads",
+        *(f"B=3,N=1,V={width},values=certain,draft=disjoint" for width in (50257, 151936, 201088)),
         *(
             f"B=4000,N=3,V=7,draft={draft},counters={counters}"
             for draft, counters in zip(("near", "other", "one_hot", "truncated", "near"), COUNTERS.values, strict=True)
@@ -211,6 +213,8 @@ def _weights(recipe: Recipe, draw: Draw, values: str) -> torch.Tensor:
     shape = (*rows, recipe.V)
     if values == "flat":
         return torch.ones(shape, dtype=torch.float64)
+    if values == "certain":  # so that one draw shows a lost part of the vocabulary
+        return torch.zeros(shape, dtype=torch.float64).scatter_(2, draw.places(recipe.V, (*rows, 1)), 1.0)
     weights = draw.uniform(shape).add_(2.0**-4)
     if values == "normal":  # with a slope, so that a draw from the wrong part of a long row shows
         return weights * weights * (1 + 3 * (torch.arange(recipe.V) * draw.integers(1, 4, (*rows, 1)) // recipe.V % 2))
