@@ -89,6 +89,7 @@ class RejectionSample(Spec):
             f"B=4000,N=3,V=7,draft={draft},counters={counters}"
             for draft, counters in zip(("near", "other", "one_hot", "truncated", "near"), COUNTERS.values, strict=True)
         ),
+        *(f"B=600,N=1,V=9,draft=other,counters={counters}" for counters in COUNTERS.values[1:]),
         "B=4000,N=4,V=13,lengths=ragged,greedy=some,stale=nan",
         *(f"B=200,N=2,V=24,then={then}" for then in ("again", "alone")),
     )
@@ -96,6 +97,7 @@ class RejectionSample(Spec):
         "B=16384,N=3,V=5,calls=24",
         "B=16384,N=1,V=4,draft=overconfident,calls=24",
         "B=400,N=1,V=4099,draft=other,calls=12",
+        *(f"B=150,N=1,V=33000,values=sparse,draft=other,counters={each}" for each in ("seeds", "steps", "high_bits")),
         "B=8192,N=2,V=40,draft=one_hot,counters=grid,calls=8",
         *(f"B=2000,N={drafts},V=6,ids=best,lengths=ragged,greedy=some,calls=8" for drafts in (6, 9, 17, 33)),
         *(f"B=300,N=2,V={width},values=peaked,calls=6" for width in (1100, 4200)),

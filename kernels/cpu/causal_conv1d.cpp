@@ -24,6 +24,15 @@ KERNPROOF_INLINE F32 pick(const F32 (&vectors)[N]) {
   return picked;
 }
 
+// `pick` of every third element from kStart on. Those lie in different lanes, so two blends and one shuffle do.
+template <int kStart>
+KERNPROOF_INLINE F32 every_third(const F32 (&vectors)[3]) {
+  F32 blended = shuffle<[](int i) { return (i + kLanes) % 3 == kStart ? i + kLanes : i; }>(vectors[0], vectors[1]);
+  blended = shuffle<[](int i) { return (i + 2 * kLanes) % 3 == kStart ? i + kLanes : i; }>(blended, vectors[2]);
+  keep_in_register(blended);  // or gcc joins the three again
+  return shuffle<[](int i) { return (3 * i + kStart) % kLanes; }>(blended, blended);
+}
+
 // A block of channels with N numbers each, as weights and states have them, and N rows of those channels.
 template <class T>
 struct Taps {
@@ -110,27 +119,28 @@ void convolve(const T* x, T* y, int64_t channels, float* const* ring, const floa
 // One token in bfloat16, with four taps, on a dense state where it lies. Three words hold an even channel's inputs and
 // then an odd one's, so the even channels are one vector and the odd ones the next, in `weights` too.
 void decode(const BFloat16* x, BFloat16* y, BFloat16* state, int64_t channels, const float* weights, bool has_silu,
-            int64_t ahead) {
+            int64_t ahead, const BFloat16* next_x) {
   auto low = [](F32 words) KERNPROOF_INLINE_LAMBDA { return F32(U32(words) << 16); };
   auto high = [](F32 words) KERNPROOF_INLINE_LAMBDA { return F32(U32(words) & 0xFFFF0000); };
+  F32 all_sums[kBlock / kLanes];  // in one loop, each step would wait for its own activation
   for (int64_t c = 0; c < channels; c += kStep, weights += 5 * kStep) {
-    F32 sums[kAtOnce];
+    F32* const sums = all_sums + c / kLanes;
+    prefetch_for_writing(y + c, kStep * sizeof(BFloat16));
     prefetch_bytes(state + 3 * c, 3 * kStep * sizeof(BFloat16), ahead);
     unrolled<kAtOnce / 2>([&](int pair) KERNPROOF_INLINE_LAMBDA {
       BFloat16* const kept = state + 3 * (c + 2 * pair * kLanes);
       const F32 own = read_unaligned<F32>(x + c + 2 * pair * kLanes);
       F32 words[3], apart[3];
       unrolled<3>([&](int n) KERNPROOF_INLINE_LAMBDA { words[n] = read_unaligned<F32>(kept + 2 * n * kLanes); });
-      unrolled<3>([&](auto n) KERNPROOF_INLINE_LAMBDA {
-        apart[n] = pick<3, [](int i) { return 3 * i + decltype(n)::value; }>(words);
-      });
+      unrolled<3>([&](auto n) KERNPROOF_INLINE_LAMBDA { apart[n] = every_third<n>(words); });
       const F32 inputs[2][4] = {{low(apart[0]), high(apart[0]), low(apart[1]), low(own)},
                                 {high(apart[1]), low(apart[2]), high(apart[2]), high(own)}};
       unrolled<2>([&](int odd) KERNPROOF_INLINE_LAMBDA {
         const float* taps = weights + (2 * pair + odd) * kLanes;
-        F32& sum = sums[2 * pair + odd] = load(taps + 4 * kStep);
+        F32 sum = load(taps + 4 * kStep);
         unrolled<4>([&](int n)
                         KERNPROOF_INLINE_LAMBDA { sum = multiply_add(inputs[odd][n], load(taps + n * kStep), sum); });
+        sums[2 * pair + odd] = sum;
       });
       // The new state is the old one from its second input on, with the token's own in every third place.
       const U32 last = U32(words[2]);
@@ -138,12 +148,16 @@ void decode(const BFloat16* x, BFloat16* y, BFloat16* state, int64_t channels, c
                            last >> 16 | shuffle<[](int i) { return (i + 1) % kLanes; }>(last, last) << 16};
       unrolled<3>([&](auto n) KERNPROOF_INLINE_LAMBDA {
         constexpr int kFirst = decltype(n)::value * kLanes;
-        const U16 spread = U16(shuffle<[](int i) { return (kFirst + i) / 3; }>(own, own));
-        write_unaligned(
-            kept + 2 * kFirst,
-            shuffle<[](int i) { return (2 * kFirst + i) % 3 == 2 ? 2 * kLanes + i : i; }>(U16(moved[n]), spread));
+        const U32 spread = U32(shuffle<[](int i) { return (kFirst + i) / 3; }>(own, own));
+        const U32 is_own = shuffle<[](int i) { return (kFirst + i) % 3; }>(U32{0, 0xFFFF, 0xFFFF0000}, U32{});
+        write_unaligned(kept + 2 * kFirst, (moved[n] & ~is_own) | (spread & is_own));
       });
     });
+  }
+  for (int64_t c = 0; c < channels; c += kStep) {
+    F32 sums[kAtOnce];
+    prefetch_bytes(next_x + c, kStep * sizeof(BFloat16));
+    for (int j = 0; j < kAtOnce; ++j) sums[j] = all_sums[c / kLanes + j];
     if (has_silu) Logistic<kSilu>::apply(sums);
     for (int j = 0; j < kAtOnce; j += 2) store_pairs(y + c + j * kLanes, {sums[j], sums[j + 1]});
   }
@@ -182,9 +196,9 @@ class Block {
     if constexpr (std::is_same_v<T, BFloat16>) {
       if (sequence.count == 1 && sequence.has_state && channels_ % kStep == 0 && call_.suits_decode()) {
         const int64_t ahead = (next.slot - sequence.slot) * call_.states.stride(0) * int64_t(sizeof(T));
-        prefetch_bytes(call_.x.at<T>(next.first, first), channels_ * sizeof(T));
         return decode(call_.x.at<T>(sequence.first, first), call_.y.at<T>(sequence.first, first),
-                      call_.states.at<T>(sequence.slot, first), channels_, paired_weights_.at(), call_.has_silu, ahead);
+                      call_.states.at<T>(sequence.slot, first), channels_, paired_weights_.at(), call_.has_silu, ahead,
+                      call_.x.at<T>(next.first, first));
       }
     }
     for (int64_t n = 0; !sequence.has_state && n < taps_; ++n) std::fill_n(ring_[n], room_, 0.0f);
