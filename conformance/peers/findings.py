@@ -14,7 +14,7 @@ KINDS = {
     "undefined": "It relies on what Triton leaves undefined, and is right where that goes its way.",
     "harmless": "It breaks the contract in a way that the library's own engine never sees.",
     "limit": "An input that the library refuses, or says that it does not take.",
-    "convention": "A choice with a good reason. The case passes once that is declared.",
+    "convention": "A choice with a good reason, such as how ties round.",
     "unreviewed": "Nobody has looked at its cause yet.",
 }
 _REFUSALS = ("raised AssertionError", "raised ValueError", "raised NotImplementedError")

@@ -77,6 +77,8 @@ class FusedMoe(Spec):
         "T=5,H=128,I=14336,E=1,K=1,dtype=f32,values=few_hidden,experts=int4,group_size=128",
         *(f"T=17,H=64,I=32,E=2,dtype={to},subnormal={name}" for to in ("bf16", "f16") for name in ("x", "w13", "w2")),
     )
+    # Narrow, with as many routes and experts as a prompt has in the largest served models.
+    large = ("T=512,H=16,I=8,E=512,K=10,dtype=bf16", "T=4096,H=16,I=8,E=384,K=8,dtype=f16,routing=skewed")
     typical = tuple(f"T={T},H=128,I=64,E=8,K=2,dtype={dtype}" for T in (1, 33) for dtype in ("f16", "bf16"))
     benchmarks = {
         "16x8-experts": f"T=16,{_MODEL}",
