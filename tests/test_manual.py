@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 
 from kernproof import _cli
 from kernproof._harness import Draw
+from kernproof.conformance.arguments import described
 from kernproof.conformance.known import read_known
 from kernproof.conformance.layers.samples import SMOLLM2, smollm2_folder
 from kernproof.conformance.specs import spec_of
@@ -57,6 +58,11 @@ def test_the_page_of_ops_is_current():
     page = runpy.run_path(str(ROOT / "scripts/ops_page.py"))["page"]()
 
     assert (ROOT / "docs/ops.md").read_text() == page + "\n", "run: make docs"
+
+
+def test_every_argument_has_a_type_and_a_meaning(kernproof_op):
+    for argument in described(spec_of(kernproof_op).op):
+        assert (argument.type[:1].strip(), argument.meaning).count("") == 0, argument
 
 
 def test_every_op_states_its_contract(kernproof_op):

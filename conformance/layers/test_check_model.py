@@ -84,6 +84,7 @@ def test_every_call_of_the_model_is_checked(scheme, calls, kernproof, folder):
     assert code == 0
     always = {"load_shard": 44, "kv_write": 9, "paged_attention": 9}
     always |= {"rms_norm": 3, "fused_add_rms_norm": 18, "rotary_embedding": 9, "act_and_mul": 9}
+    always |= {"rms_norm_quant": 18, "act_and_mul_quant": 9}
     always |= dict.fromkeys(["token_logprobs", "min_p", "top_k_top_p", "sample"], 3)
     assert {row["op"]: row["cases"] for row in rows} == always | calls
     assert "the reference's at 39 of 39 positions, with logits up to 0 off" in shown
@@ -93,7 +94,8 @@ def test_the_heads_norms_and_the_routers_of_a_qwen_are_checked(kernproof, tmp_pa
     tiny_llama("Qwen3Moe", num_experts=8, num_experts_per_tok=2, moe_intermediate_size=32).save_pretrained(tmp_path)
     code, rows, _ = kernproof("check", "--model", tmp_path, "--quantize", "w8a8", "--backend", "reference")
     assert code == 0
-    assert {row["op"]: row["cases"] for row in rows}.items() >= {"rms_norm": 21, "moe_route": 9, "fused_moe": 9}.items()
+    calls = {"rms_norm": 21, "moe_route": 9, "moe_align": 9, "fused_moe": 9}
+    assert {row["op"]: row["cases"] for row in rows}.items() >= calls.items()
 
 
 def test_the_first_wrong_layer_is_named_and_the_command_repeats_it(kernproof, folder):

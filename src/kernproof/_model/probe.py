@@ -48,6 +48,8 @@ class Probe:
     def _call(self, op: Op, layer: str, /, *positional: Any, **options: Any) -> Any:
         self.called.add(op.name)
         arguments = op.defaults | dict(zip(op.required, positional, strict=False)) | options
+        if other := _as_an_engine_would(op.name, arguments):
+            self._call(all_ops()[other[0]], layer, **other[1])
         got = self._examine(op, layer, arguments) if op.name in self.rows else None
         if got is None:
             return getattr(reference, op.name)(*positional, **options)
@@ -95,6 +97,18 @@ class Probe:
             row.failure = Failure(
                 finding.what, f"{where}: {shapes}", "", finding.causes, {}, finding.shape, finding.error_map
             )
+
+
+def _as_an_engine_would(op: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
+    """A kernel that an engine runs on the same tensors, and the reference model does not. Its result is only checked."""
+    match op:
+        case "fused_add_rms_norm":
+            return "rms_norm_quant", given | {"residual": given["residual"].clone()}
+        case "act_and_mul":
+            return "act_and_mul_quant", given
+        case "fused_moe":
+            return "moe_align", {"topk_ids": given["topk_ids"], "num_experts": len(given["w13"]), "block_size": 16}
+    return None
 
 
 def _count(reasons: dict[str, int], reason: str) -> Any:
