@@ -100,7 +100,7 @@ class Probe:
 
 
 def _as_an_engine_would(op: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
-    """A kernel that an engine runs on the same tensors, and the reference model does not. Its result is only checked."""
+    """A call that an engine makes on the same tensors, and the reference does not. Its result is only checked."""
     match op:
         case "fused_add_rms_norm":
             return "rms_norm_quant", given | {"residual": given["residual"].clone()}
