@@ -1,4 +1,4 @@
-"""What has been learnt about peers' failures by reading their source. findings.toml has one entry for each."""
+"""What has been learnt about the causes of peers' failures. findings.toml has one entry for each."""
 
 import tomllib
 from functools import cache
@@ -10,12 +10,12 @@ from kernproof._harness.results import CheckRow, Failure
 KINDS = {
     "bug": "A wrong value or a crash, which a script shows without kernproof.",
     "suspected bug": "The same, but its script does not show it on this machine. Most need a GPU for that.",
+    "unreviewed": "Its cause has not been looked into.",
     "imprecise": "It rounds more than the contract allows.",
     "undefined": "It relies on what Triton leaves undefined, and is right where that goes its way.",
     "harmless": "It breaks the contract in a way that the library's own engine never sees.",
     "limit": "An input that the library refuses, or says that it does not take.",
     "convention": "A choice with a good reason, such as how ties round.",
-    "unreviewed": "Nobody has looked at its cause yet.",
 }
 _REFUSALS = ("raised AssertionError", "raised ValueError", "raised NotImplementedError")
 

@@ -34,7 +34,7 @@ def merge_states(merge: Function, outputs: Tensor, lses: Tensor, output: Tensor,
 
 def _unified_arguments(query: Tensor, keys: Tensor, table: Tensor, starts: Tensor | None, width: int) -> dict[str, Any]:
     """It reads the table a whole tile at a time, so the rows are padded. Few decodes are split into 16 segments."""
-    starts = torch.arange(len(table) + 1, device="cuda") if starts is None else starts
+    starts = torch.arange(len(table) + 1, dtype=table.dtype, device="cuda") if starts is None else starts
     most_split = 128 // keys.shape[2]
     sums = torch.empty(most_split, query.shape[1], 16, 1 << (width - 1).bit_length(), device="cuda")
     return {

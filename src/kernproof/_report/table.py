@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import NamedTuple
 
 from kernproof._files import Kind
@@ -42,9 +42,8 @@ class Table:
         entries = sorted(map(Entry, run.checks), key=lambda each: (each.library.lower(), each.op, each.name))
         self.ran = [each for each in entries if each.row.cases or each.failures]
         self.absent = [each for each in entries if not (each.row.cases or each.failures)]
-        self.libraries: dict[str, list[Entry]] = defaultdict(list)
-        for each in self.ran:
-            self.libraries[each.library].append(each)
+        largest_first = Counter(each.library for each in self.ran).most_common()
+        self.libraries = {name: [each for each in self.ran if each.library == name] for name, _ in largest_first}
         self.ops, self.environment = sorted({each.op for each in self.ran}), run.environment
         self.profiles = sorted({each.row.profile for each in self.ran})
         self.changes = None if before is None else _changes(Table(before).ran, self.ran)
