@@ -65,7 +65,14 @@ def swept(op, count, config):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_served_shapes_compile_to_fast_instructions(kernproof_op, target, record_property):
+def test_served_shapes_compile_to_fast_instructions(kernproof_op, target, record_property, pytestconfig):
+    others = [each for each in TARGETS if each != "sm_90"]
+    turn = list(all_ops()).index(kernproof_op) + pytestconfig.getoption("--kernproof-seed")
+    if pytestconfig.getoption("--kernproof-profile") != "nightly" and target not in (
+        "sm_90",
+        others[turn % len(others)],
+    ):
+        pytest.skip("outside the nightly profile, the other targets take turns")
     for line, call in served_calls(kernproof_op).items():
         launches = call.launches(TARGETS[target])
         assert launches, line

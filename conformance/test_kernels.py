@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from zlib import crc32
 
 import pytest
 
@@ -30,6 +31,10 @@ def test_conforms(runner, kernproof_backend, kernproof_op, pytestconfig):
     is_hurried = (profile, budget) == ("full", 0) and not option("--kernproof-backend")  # as `make test` is
     if is_hurried and kernproof_backend in ("reference", "cpu-generic"):  # which take longest, and change least
         profile = "quick"
+    elif (
+        is_hurried and kernproof_backend == "triton" and (crc32(kernproof_op.encode()) + option("--kernproof-seed")) % 2
+    ):
+        profile = "quick"  # the interpreter is slow, so the ops take turns
     settings = Settings(profile, option("--kernproof-seed"), known, budget=budget)
 
     row = check(runner, spec_of(kernproof_op), settings)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from kernproof._bound import Carry, NoRule, Undecided, are_right_choices
-from kernproof._harness import Draw
+from kernproof._harness import Draw, Violation, bounded
 from kernproof.conformance.specs import attention_bound, logits_softmax, lora_contract, moe_bound, parse_line, spec_of
 from kernproof.conformance.specs.product_contract import F32, float_product
 
@@ -185,3 +185,11 @@ def test_the_manual_says_how_it_compares_with_a_bound_by_hand(both, ratio):
 def test_each_bound_by_hand_is_kept_for_cases_on_which_it_is_tighter(both, ratio):
     near, by_hand = both()
     assert float((near.error / by_hand).median()) == pytest.approx(ratio, rel=0.1)
+
+
+def test_the_end_of_a_bound_that_lies_just_past_a_tie_rounds_away_from_it():
+    tie, above = torch.tensor([2.4140625], dtype=torch.float64), torch.tensor([2.421875], dtype=torch.bfloat16)
+
+    bounded("y", above, tie - 1e-9, 2e-9)
+    with pytest.raises(Violation):
+        bounded("y", above, tie - 3e-9, 2e-9)

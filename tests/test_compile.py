@@ -98,3 +98,13 @@ def test_a_compiled_call_still_refuses_a_bad_index():
     with pytest.raises(ArgumentError, match=r"slots\[0\] is 8"):
         write(torch.tensor([8]))
     assert not pages.any()
+
+
+def test_inductor_takes_an_optional_tensor_to_write_to():
+    def attend(calls):
+        query, cache, table, lengths, lse = calls[0].values()
+        return [ops.paged_attention(query, cache, cache, table, lengths, lse=lse) * 2, lse + 1]
+
+    call = {"query": Draw(0).normal((1, 2, 16)), "cache": Draw(1).normal((1, 4, 2, 16)), "table": torch.tensor([[0]])}
+    call |= {"lengths": torch.tensor([3]), "lse": torch.zeros(1, 2)}
+    assert_compiled_equals_eager(attend, [call], backend="inductor")

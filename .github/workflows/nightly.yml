@@ -38,6 +38,7 @@ jobs:
         with: { persist-credentials: false }
       - uses: ./.github/setup
       - run: make mutants
+      - run: make test ARGS="conformance/test_gpu_targets.py --kernproof-profile nightly"
 
   # Nightly, since it is other projects' releases that break these.
   dependencies:

@@ -57,11 +57,13 @@ def compiled(packed):
 
 
 def test_a_packed_op_owns_its_weights_and_compiles(kernproof_op):
-    if not find_op(kernproof_op).weights:
+    if not (op := find_op(kernproof_op)).weights:
         with pytest.raises(ArgumentError, match="has no weights"):
             kernproof.ops.pack(kernproof_op)
         return
-    for recipe in covering_recipes(kernproof_op):
+    with pytest.raises(ArgumentError, match=r"is missing|was given"):
+        kernproof.ops.pack(kernproof_op)
+    for recipe in (each for each in covering_recipes(kernproof_op) if split(op, arguments_of(each))[0]):
         assert_packed_equals_plain(recipe)
     assert_packed_equals_plain(recipe, compiled)
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from kernproof.reference import kv_cache, torch_utils
+from kernproof.reference.formulas import all_ops
 from kernproof.reference.torch_utils import (
     guard_cuda_initialization,
     set_default_torch_dtype,
@@ -90,7 +91,7 @@ def test_importing_changes_no_setting_and_patches_nothing():
 
 
 def test_the_cache_helpers_are_the_same_objects_in_both_packages():
-    names = set(kv_cache.__all__) - {"kv_gather", "kv_write", "paged_attention"}
+    names = set(kv_cache.__all__) - set(all_ops())
     assert len(names) >= 12
     assert all(getattr(torch_utils, name) is getattr(kv_cache, name) for name in names)
     assert all(hasattr(torch_utils, name) for name in torch_utils.__all__)

@@ -75,6 +75,8 @@ def bounded(name: str, got: torch.Tensor, true: torch.Tensor, error: torch.Tenso
     low, high = (true - slack).to(got.dtype).double(), (true + slack).to(got.dtype).double()
     wide = got.double()
     right = ((low <= wide) & (wide <= high)) | (true.isnan() & wide.isnan())
+    if got.itemsize < 4 and not right.all():
+        right |= (wide == _rounded_once(true - slack, got.dtype)) | (wide == _rounded_once(true + slack, got.dtype))
     if right.all():
         note_error(got, true, slack)
     else:
@@ -85,6 +87,14 @@ def bounded(name: str, got: torch.Tensor, true: torch.Tensor, error: torch.Tenso
         cause = "truncates the result instead of rounding it" if truncated[wrong].all() else None
         rule = f"must be within its error bound of the true value (+-{slack[wrong][0]:.3g} before rounding)"
         raise Violation(name, rule, wrong, got, true, cause=cause)
+
+
+def _rounded_once(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """torch goes through float32, where a number beside a tie lands on it. Rounding to odd there keeps its side."""
+    single = x.float()
+    towards = torch.where(x > single, math.inf, -math.inf).float()
+    is_kept = (single == x) | (as_bits(single) & 1 == 1)
+    return single.where(is_kept, single.nextafter(towards)).to(dtype).double()
 
 
 def note_error(got: torch.Tensor, true: torch.Tensor, error: torch.Tensor) -> None:

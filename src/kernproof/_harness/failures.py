@@ -25,7 +25,7 @@ _SHRINKING_TIMEOUT = 1.5
 _WITNESSES, _MOST_WITNESS_WORK = 6, 2**21
 _NAME_A_LINE = ("raised", "race")
 """Failures of these kinds at one line are one, whatever each case needs."""
-_REPEATS, _SECONDS_TO_REPEAT = 8, 1.5
+_REPEATS, _SECONDS_TO_REPEAT, _SECONDS_TO_RESTART = 12, 1.5, 10.0
 _FLAKY = "is flaky: the same case passes in some runs and fails in others"
 _NEEDS_HISTORY = "is flaky, or depends on earlier calls: alone in a new process, this case passed"
 
@@ -182,11 +182,13 @@ class Failures:
 
     def _is_flaky(self, recipe: Recipe, finding: Finding) -> bool:
         """A fault that needs a first call also comes and goes, but not from one new process to the next."""
-        deadline = time.monotonic() + _SECONDS_TO_REPEAT
 
-        def always_fails(attempt: Callable[[Recipe], Finding | None]) -> bool:
+        def always_fails(attempt: Callable[[Recipe], Finding | None], seconds: float) -> bool:
+            deadline = time.monotonic() + seconds
             return all(attempt(recipe) for _ in range(_REPEATS) if time.monotonic() < deadline)
 
         return not (
-            finding.is_slow_to_repeat or always_fails(self.runner.attempt) or always_fails(self._in_a_new_process)
+            finding.is_slow_to_repeat
+            or always_fails(self.runner.attempt, _SECONDS_TO_REPEAT)
+            or always_fails(self._in_a_new_process, _SECONDS_TO_RESTART)
         )

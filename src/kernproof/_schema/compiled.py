@@ -15,10 +15,17 @@ _OPERATORS = torch.ops._kernproof
 
 
 def register(op: Op) -> None:
+    """Inductor fails on an operator that may write to an argument and is given none, so that call has its own."""
+    always = tuple(name for name in op.mutated if name in op.required)
+    op.operator = _defined(op, always)
+    op.writing_operator = op.operator if always == op.mutated else _defined(op, op.mutated)
+
+
+def _defined(op: Op, mutated: tuple[str, ...]) -> Any:
     parameters = []
     for name, kind in op.arguments.items():
         torch_type = (
-            kind.torch_type if not isinstance(kind, Tensor) else f"Tensor({name}!)" if kind.mutated else "Tensor"
+            kind.torch_type if not isinstance(kind, Tensor) else f"Tensor({name}!)" if name in mutated else "Tensor"
         )
         parameters.append(f"{torch_type}{'?' if op.defaults.get(name, ...) is None else ''} {name}")
     returns = ", ".join("Tensor" for _ in op.results)
@@ -38,12 +45,13 @@ def register(op: Op) -> None:
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # on real tensors `run` sees to autograd
     _LIBRARY.impl(name, shapes_only, "Meta")
-    op.operator = getattr(_OPERATORS, name).default
+    return getattr(_OPERATORS, name).default
 
 
 def traceable(op: Op, backend: str) -> Callable[..., Any]:
     """What a tracer sees in place of the eager dispatcher."""
-    operator = op.operator
+    plain, writing = op.operator, op.writing_operator
+    optional = tuple(index for index, each in enumerate(op.arguments) if each in op.mutated and each in op.defaults)
     numbers = tuple(getattr(kind, "number", False) for kind in op.arguments.values())
     name, mutated = op.name, tuple(each in op.mutated for each in op.arguments)
 
@@ -54,9 +62,12 @@ def traceable(op: Op, backend: str) -> Callable[..., Any]:
         ]
         sources = needing_gradient(as_tensors)
         detached = [each.detach() if sources and isinstance(each, torch.Tensor) else each for each in as_tensors]
+        operator = writing if [index for index in optional if values[index] is not None] else plain
         returned = operator(backend, validate, *detached)
         if sources:
-            changed = [value for value, is_mutated in zip(values, mutated, strict=True) if is_mutated]
+            changed = [
+                value for value, is_mutated in zip(values, mutated, strict=True) if is_mutated and value is not None
+            ]
             traced_block(name, (*as_tuple(returned), *changed), sources)
         if out is None:
             return returned

@@ -37,7 +37,8 @@ class Op:
     dispatchers: dict[str, Callable[..., Any]] = field(default_factory=dict, init=False)
     """By backend name, which is all that a compiled graph can hold of them."""
     operator: Any = field(default=None, init=False)
-    """What stands for it in such a graph."""
+    writing_operator: Any = field(default=None, init=False)
+    """What stands for it in such a graph: without, and with, an optional tensor to write to."""
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self.dispatchers["reference"](*arguments, **options)

@@ -98,13 +98,15 @@ def checked_weights(op: Op, given: Mapping[str, Any]) -> tuple[Weights, torch.de
         weights = {name: given[name] for name in op.weights if given.get(name) is not None}
         if missing := [name for name in op.weights if name in op.required and name not in weights]:
             raise ArgumentError(f"its weight {missing[0]} is missing")
+        if not weights:
+            raise ArgumentError(f"none of its weights ({', '.join(op.weights)}) was given")
         return weights, _check_tensors(op, weights)
     except ArgumentError as error:
         raise ArgumentError(f"{op.name}: {error}") from None
 
 
 def _check_tensors(op: Op, weights: Weights) -> torch.device:
-    call, first = Call(), op.weights[0]
+    call, first = Call(), next(iter(weights))
     for name, value in weights.items():
         kind = op.tensors[name]
         if kind.number and type(value) in (int, float):
