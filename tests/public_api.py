@@ -19,14 +19,14 @@ HELPERS = {
     "kernproof.conformance.ranks": ["run_on_ranks"],
     "kernproof.conformance.loaders.properties": ["LOADER_PROPERTIES", "STACKED", "check_loader", "check_renaming"],
 }
-FOR_DEVELOPERS = ("architecture", "extending")
+PROMISING_NOTHING = ("architecture", "extending", "divergences")
 # What these are depends on the version of torch, or reading them starts a driver.
 NAMES_ONLY = ("LayerNameType", "PIN_MEMORY")
 
 
 def documented_words():
     """Those in the code of the pages for users. No other name is promised."""
-    pages = [each for each in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if each.stem not in FOR_DEVELOPERS]
+    pages = [each for each in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if each.stem not in PROMISING_NOTHING]
     code = [each for page in pages for each in re.findall(r"```.*?```|`[^`]*`", page.read_text(), re.DOTALL)]
     return {*re.findall(r"\w+", " ".join(code)), *kernproof.__all__}
 
