@@ -74,12 +74,11 @@ class _UsualTest(Host):
         spec = self.specs[recipe.op]
         self.fill(Request(recipe, spec.build(recipe, Draw(recipe.seed)), poison=0))
         buffers = self.buffers
-        watch.regions, watch.poison = [], 0
         before = {
             name: buffers.passed[name].clone() for name in spec.op.mutated if buffers.passed.get(name) is not None
         }
         try:
-            with blamed_on_kernel(), buffers.surroundings():
+            with watch.guarding([], poison=0), blamed_on_kernel(), buffers.surroundings():
                 buffers.returned = buffers.bind()()
             results = buffers.results()
         except Failed:

@@ -22,7 +22,7 @@ def turns(monkeypatch):
     from kernproof._interpreter import scheduler, selftest
 
     selftest.run()
-    watch.regions, watch.seen = [], Seen()
+    watch.seen = Seen()
     taken, run = [], scheduler.run
     monkeypatch.setattr(scheduler, "run", lambda each, *rest: run((taken.append(one) or one for one in each), *rest))
     return taken

@@ -9,8 +9,11 @@ from triton.language.extra import libdevice  # noqa: E402
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
 from kernproof import _interpreter  # noqa: E402
+from kernproof._backends import Kernel  # noqa: E402
+from kernproof._harness.buffers import Buffers  # noqa: E402
 from kernproof._interpreter import CannotCompile, CannotInterpret, Deadlock, MemoryFault  # noqa: E402
 from kernproof._interpreter.watch import Seen, watch  # noqa: E402
+from kernproof.conformance.specs import parse_line, spec_of  # noqa: E402
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="with a GPU nothing is interpreted")
 
@@ -18,7 +21,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="with a GP
 @pytest.fixture(autouse=True)
 def interpreter():
     _interpreter.enable()
-    watch.regions, watch.seen = [], Seen()
+    watch.seen = Seen()
 
 
 @triton.jit
@@ -241,3 +244,21 @@ def test_a_wait_that_nothing_ends(monkeypatch):
 
     with pytest.raises(Deadlock, match=r"waits for ever at test_triton_language\.py:\d+"):
         shared_cells("for ever")
+
+
+@triton.jit
+def clearing(cells, COUNT: tl.constexpr):
+    tl.store(cells + tl.arange(0, COUNT), 0)
+
+
+def test_the_guards_of_a_case_end_with_its_call():
+    """Its memory is soon another tensor's."""
+    spec, recipe = spec_of("quant_int8"), parse_line("quant_int8:M=1,K=2")
+    buffers = Buffers(spec, Kernel(spec.op, lambda x: None), recipe, arguments := {"x": torch.ones(1, 2)})
+    buffers.load(arguments, poison=0xFF)
+    buffers.run()
+    reused = torch.empty(0, dtype=torch.uint8).set_(buffers.inputs["x"].tensor.untyped_storage())
+
+    clearing[(1,)](reused, 64)
+
+    assert not reused[:64].any()

@@ -89,16 +89,15 @@ class Buffers:
 
     def run(self, is_capturing: bool = False) -> str | None:
         """Returns where the host would have waited for a GPU, if it did and that is being looked for."""
-        watch.regions = [placed.region for placed in (*self.inputs.values(), *self.outputs)]
-        watch.poison = self.poison
-        with blamed_on_kernel(), poisoned_heap(self.poison):
-            with self.surroundings() as allocations:
-                call = self.bind()
-                tensors.host.wait, tensors.host.is_capturing = None, is_capturing
-                self.returned = call()
-            self.synchronize()
-        if allocations and (where := allocations.stray_write()):
-            raise Failed("memory", where)
+        with watch.guarding([placed.region for placed in (*self.inputs.values(), *self.outputs)], self.poison):
+            with blamed_on_kernel(), poisoned_heap(self.poison):
+                with self.surroundings() as allocations:
+                    call = self.bind()
+                    tensors.host.wait, tensors.host.is_capturing = None, is_capturing
+                    self.returned = call()
+                self.synchronize()
+            if allocations and (where := allocations.stray_write()):
+                raise Failed("memory", where)
         return tensors.host.wait
 
     def surroundings(self) -> AbstractContextManager[GuardedAllocations | None]:

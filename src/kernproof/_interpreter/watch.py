@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -101,6 +103,16 @@ class Watch:
     """When the current launch began, and the share of its programs that have run."""
     _started: float = 0.0
     _allowed: float = math.inf
+
+    @contextmanager
+    def guarding(self, regions: list[Region], poison: int) -> Iterator[None]:
+        """For one call only: once a tensor is freed, another may get its address."""
+        before = self.regions, self.poison
+        self.regions, self.poison = regions, poison
+        try:
+            yield
+        finally:
+            self.regions, self.poison = before
 
     def allow(self, seconds: float | None) -> None:
         self._started, self._allowed = time.process_time(), seconds or math.inf
