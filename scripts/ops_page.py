@@ -18,18 +18,39 @@ INTRODUCTION = """\
 
 <!-- Written by `make docs`. To change it, edit the docstring of an op's formula or spec, or arguments.toml. -->
 
-Each op is in `kernproof.ops`, and its plain torch form in `kernproof.reference.ops`. A `float` tensor is float32,
-float16 or bfloat16, and any tensor may have any strides. A weight stays the same from one step of a model to the next,
-so it can be [packed](matrix-products.md#packed-weights).
+Each op is in `kernproof.ops`, and its PyTorch reference in `kernproof.reference.ops`. The text under a signature says
+what the reference computes. The [contract](contracts.md) says what your kernel must do to pass; an element that is
+"free" is not checked. The first setting of a convention is the default.
 
-The text under a signature says what the reference does. The contract says what a kernel must do, in the terms of
-[what "right" means](contracts.md). The first setting of a convention is the default.
+A `float` tensor is float32, float16 or bfloat16, and tensors may have any strides. Codes are quantized values. An
+argument marked as a weight is constant between steps, so it can be [packed](matrix-products.md#packed-weights).
+"""
+
+CALLING = """\
+## Calling an op
+
+```python
+import torch
+from kernproof import ops
+
+codes, scales = ops.quant_int8(torch.randn(16, 4096))  # the best backend for the device
+codes, scales = ops.using("cpu-generic").quant_int8(codes * scales)  # this backend, or an error
+```
+
+- **Bad arguments** raise `kernproof.ArgumentError` before anything is written. On a CPU that includes out-of-range
+  indices. On a GPU, kernels mask those instead; pass `validate=True` to synchronize and raise.
+- **Ops have no gradient.** If an argument requires one, so do the float outputs, and backward through them raises.
+  Writing to `out=` or in place follows torch's in-place rules, so run inference under `torch.no_grad()`.
+- **Threads** can call ops concurrently, except under the Triton interpreter.
+- **torch.compile** works with `fullgraph=True` and dynamic shapes, though `out=` then costs a copy. Call `ops.using`
+  outside the compiled function. `make_fx`, `torch.jit.trace` and dispatch modes see each op as one torch operator.
 """
 
 
 def page() -> str:
     index = ",\n".join(f"[`{name}`](#{name})" for name in all_ops())
-    return "\n\n".join([INTRODUCTION.strip(), index, *(part for name in all_ops() for part in section(spec_of(name)))])
+    sections = (part for name in all_ops() for part in section(spec_of(name)))
+    return "\n\n".join([INTRODUCTION.strip(), index, CALLING.strip(), *sections])
 
 
 def section(spec: Spec) -> Iterator[str]:
