@@ -10,6 +10,8 @@
 // Cells that hold two numbers stay unscaled, and such codes must have no mixed chunks.
 #pragma once
 
+#include <algorithm>
+
 #include "gemm/multiply.h"
 #include "tensor.h"
 
@@ -21,29 +23,45 @@ constexpr int64_t bytes_of(uint64_t cells) {
                                              : cells * (Codes::kChunkBytes / Codes::kChunk);
 }
 
-// Where a chunk is a few whole groups, a shuffle gives each lane its scale. Says how many cells it has read.
+// Groups of 8, 16 or 32 that are no longer than a chunk, as FP4's are, have loops that scale each value.
 template <class Codes>
-int64_t read_short_groups(const Codes& codes, int64_t n, int64_t k, int64_t count, float* to, const char* bytes) {
-  constexpr int kChunk = Codes::kChunk, kVectors = kChunk / kLanes, kShortest = 8, kPiece = 256;
+concept TakesShortGroups = Codes::Arithmetic::kPerCell == 1 && requires { Codes::kCodes; };
+
+template <class Codes>
+bool has_short_groups(const Codes& codes) {
   const int64_t size = codes.group_size;
-  if (size < kShortest || size >= kChunk || kChunk % size || codes.matrix.stride(1) != 1) return 0;
-  const int shift = std::countr_zero(uint64_t(size));
-  const int64_t whole = std::min(count, codes.width - k) / kChunk * kChunk;
+  return TakesShortGroups<Codes> && codes.matrix.stride(1) == 1 && size <= Codes::kChunk &&
+         (size == 8 || size == 16 || size == 32);
+}
+
+// Calls use(cell - k, scaled values) for each chunk of cells k to k + count of row n. `bytes` are those of cell k.
+template <TakesShortGroups Codes, class Use>
+KERNPROOF_INLINE void for_short_groups(const Codes codes, int64_t n, int64_t k, int64_t count, const char* bytes,
+                                       Use use) {
+  constexpr int kChunk = Codes::kChunk, kVectors = kChunk / kLanes;
   const auto decoder = codes.group(n, 0);
-  float scales[kPiece / kShortest + kLanes] = {};
-  for (int64_t done = 0; done < whole; done += kPiece) {
-    const int64_t piece = std::min<int64_t>(kPiece, whole - done);
-    for (int64_t i = 0; i < piece >> shift; ++i) scales[i] = codes.scale(n, ((k + done) >> shift) + i);
-    for (int64_t i = 0; i < piece; i += kChunk, bytes += Codes::kChunkBytes, to += kChunk) {
-      F32 values[kVectors];
+  auto run = [&]<int Size>() KERNPROOF_INLINE_LAMBDA {
+    for (int64_t i = 0, index = k / Size; i < count; i += kChunk, bytes += Codes::kChunkBytes) {
+      F32 scales[kChunk / Size], values[kVectors];
+      unrolled<kChunk / Size>([&](auto each)
+                                  KERNPROOF_INLINE_LAMBDA { scales[each] = splat(codes.scale(n, index++)); });
       decoder.decode(bytes, values);
-      const F32 table = load(scales + (i >> shift));
       unrolled<kVectors>([&](auto v) KERNPROOF_INLINE_LAMBDA {
-        store(to + v * kLanes, values[v] * __builtin_shuffle(table, load(&Codes::kCodes[v * kLanes]) >> shift));
+        // Most vectors lie within one group, and need no blend.
+        constexpr const int32_t* kOwn = &Codes::kCodes[v * kLanes];
+        constexpr int kFirst = *std::min_element(kOwn, kOwn + kLanes) / Size;
+        constexpr int kLast = *std::max_element(kOwn, kOwn + kLanes) / Size;
+        F32 scale = scales[kFirst];
+        for (int each = kFirst + 1; each <= kLast; ++each) scale = load(kOwn) >= each * Size ? scales[each] : scale;
+        values[v] *= scale;
       });
+      use(i, values);
     }
+  };
+  if constexpr (kChunk >= 32) {
+    if (codes.group_size == 32) return run.template operator()<32>();
   }
-  return whole;
+  codes.group_size == 16 ? run.template operator()<16>() : run.template operator()<8>();
 }
 
 // Cells k to k + count of row n. Whole chunks are read from `bytes`, which are those of cell k.
@@ -54,9 +72,14 @@ void read_groups(const Codes& codes, int64_t n, int64_t k, int64_t count, float*
   constexpr bool kIgnoresGroups = requires { Codes::kDecodesGroupsAlike; };
   const int64_t end = k + count, size = kIgnoresGroups ? end : codes.group_size;
   const bool is_dense = codes.matrix.stride(1) == 1;
-  if constexpr (kScales && requires { Codes::kCodes; }) {
-    const int64_t done = size < kChunk ? read_short_groups(codes, n, k, count, to, bytes) : 0;
-    k += done, to += done, bytes += bytes_of<Codes>(done);
+  if constexpr (TakesShortGroups<Codes>) {
+    if (has_short_groups(codes)) {
+      const int64_t whole = std::min(count, codes.width - k) / kChunk * kChunk;
+      for_short_groups(codes, n, k, whole, bytes, [&](int64_t i, const auto& values) KERNPROOF_INLINE_LAMBDA {
+        unrolled<kVectors>([&](auto v) KERNPROOF_INLINE_LAMBDA { store(to + i + v * kLanes, values[v]); });
+      });
+      k += whole, to += whole, bytes += bytes_of<Codes>(whole);
+    }
   }
   for (int64_t index = kIgnoresGroups ? 0 : uint64_t(k) / size; k < end; ++index) {
     const int64_t stop = std::min((index + 1) * size, end);
@@ -91,7 +114,9 @@ struct GroupedWeights {
   Codes weights;
   int64_t columns = weights.matrix.size(0), depth = round_up(weights.width, kChunk);
   bool has_whole_chunks = weights.group_size % kChunk == 0 || weights.group_size == weights.width;
-  int64_t streamable = weights.matrix.stride(1) == 1 && has_whole_chunks ? weights.width / kChunk * kChunk : 0;
+  bool is_short = has_short_groups(weights);
+  int64_t streamable =
+      is_short || (weights.matrix.stride(1) == 1 && has_whole_chunks) ? weights.width / kChunk * kChunk : 0;
 
   int64_t cells_per_group() const { return weights.group_size; }
   KERNPROOF_INLINE float weight_scale(int64_t n, int64_t index) const { return weights.scale(n, index); }
@@ -106,7 +131,28 @@ struct GroupedWeights {
 
   template <int Rows>
   KERNPROOF_INLINE void dot(int64_t n, int64_t start, int64_t count, const float* x, F32 (&sums)[Rows]) const {
+    if constexpr (TakesShortGroups<Codes>) {
+      if (is_short) return dot_short_groups<Rows>(n, start, count, x, sums);
+    }
     dot_scaled<Rows>(n, start, count, x, sums, [](F32 sum, int, int64_t) KERNPROOF_INLINE_LAMBDA { return sum; });
+  }
+
+  template <int Rows>
+  KERNPROOF_INLINE void dot_short_groups(int64_t n, int64_t start, int64_t count, const float* x,
+                                         F32 (&sums)[Rows]) const {
+    constexpr int kChains = Rows == 4 ? 1 : 2;
+    const char* const bytes = weights.matrix.template at<char>(n) + bytes_of<Codes>(start);
+    const int64_t ahead = stream_lookahead(weights.matrix.stride(0));
+    F32 partial[Rows * kChains] = {};
+    for_short_groups(weights, n, start, count, bytes, [&](int64_t k, const auto& values) KERNPROOF_INLINE_LAMBDA {
+      prefetch_bytes(bytes + bytes_of<Codes>(k), 1, ahead);
+      unrolled<kChunk / kLanes * Rows>([&](auto i) KERNPROOF_INLINE_LAMBDA {
+        constexpr int kRow = i % Rows, kVector = i / Rows;
+        F32& sum = partial[kRow * kChains + kVector % kChains];
+        sum = multiply_add(load(x + kRow * kStreamSpan<Rows> + k + kVector * kLanes), values[kVector], sum);
+      });
+    });
+    unrolled<Rows * kChains>([&](auto i) KERNPROOF_INLINE_LAMBDA { sums[i / kChains] += partial[i]; });
   }
 
   // A row's sum over a group goes through scale_x(sum, row, index).
