@@ -110,22 +110,33 @@ void act_and_mul(Tensor x, std::string_view activation, std::optional<float> lim
              });
 }
 
+struct Kept {
+  const float* values;
+
+  KERNPROOF_INLINE F32 at(int64_t i) const { return load(values + i); }
+  KERNPROOF_INLINE F32 at(int64_t i, int64_t count) const { return load(values + i, count); }
+};
+
 void act_and_mul_quant(Tensor x, std::string_view activation, std::optional<float> limit, bool interleaved, DType,
                        std::optional<int64_t>, bool power_of_two, Tensor codes, Tensor scales) {
   const bool streams = is_worth_streaming(x, codes);
-  share_rows(
-      x, activation, limit, [&]<class T, class Activation>(int64_t begin, int64_t end, float clamp, int64_t ahead) {
-        Halves<T> halves(x, interleaved);
-        RowQuantizer quantizer(codes, scales, power_of_two);
-        for (int64_t row = begin; row < end; ++row) {
-          const auto [gate, up] = halves.of(row);
-          float* const kept = quantizer.values();
-          gate_row<Activation, false>(gate, up, codes.size(1), clamp, ahead,
-                                      [&](int64_t i, Pairs two, auto)
-                                          KERNPROOF_INLINE_LAMBDA { store_two(kept + i, two.first, two.second); });
-          quantizer.finish(row, 1.0f, x.at<T>(std::min(row + 1, end - 1)), sizeof(T), streams);
-        }
-      });
+  share_rows(x, activation, limit,
+             [&]<class T, class Activation>(int64_t begin, int64_t end, float clamp, int64_t ahead) {
+               Halves<T> halves(x, interleaved);
+               RowQuantizer<Kept> quantizer(codes, scales, power_of_two, streams);
+               const Scratch scratch(codes.size(1));
+               float* const kept = scratch.get();
+               for (int64_t row = begin; row < end; ++row) {
+                 const auto [gate, up] = halves.of(row);
+                 I32 top = {};
+                 gate_row<Activation, false>(
+                     gate, up, codes.size(1), clamp, ahead, [&](int64_t i, Pairs two, auto) KERNPROOF_INLINE_LAMBDA {
+                       store_two(kept + i, two.first, two.second);
+                       top = max(top, max(magnitude_bits(two.first), magnitude_bits(two.second)));
+                     });
+                 quantizer.finish(row, {kept}, reduce_max(top), 1.0f, x.at<T>(std::min(row + 1, end - 1)));
+               }
+             });
 }
 
 }  // namespace

@@ -1,4 +1,6 @@
 // rms_norm, fused_add_rms_norm and rms_norm_quant. A row is read from memory once, and the next is fetched meanwhile.
+#include <functional>
+
 #include "export.h"
 #include "parallel.h"
 #include "row_quantizer.h"
@@ -34,8 +36,10 @@ struct Squares {
     sums[0] = sums[2], sums[1] = sums[3], sums[2] = first, sums[3] = second;
   }
 
+  KERNPROOF_INLINE F32 total() const { return (sums[0] + sums[1]) + (sums[2] + sums[3]); }
+
   KERNPROOF_INLINE float inverse_rms(int64_t count, float eps) const {
-    return 1.0f / std::sqrt(reduce_add((sums[0] + sums[1]) + (sums[2] + sums[3])) / float(count) + eps);
+    return 1.0f / std::sqrt(reduce_add(total()) / float(count) + eps);
   }
 };
 
@@ -91,18 +95,20 @@ void rms_norm(Tensor x, Tensor weight, float eps, float weight_offset, std::opti
       for (int64_t row = begin; row < end; ++row) {
         const T* const from = input.read(x.at<T>(row), width);
         T* const to = output.writable(y.at<T>(row));
-        // Short heads are measured several at a time, so that their roots and divisions overlap.
-        constexpr int kAtOnce = 8;
-        for (int64_t first = 0; first < width; first += kAtOnce * size) {
-          float inverses[kAtOnce];
+        // Each lane takes a head, so that short ones share their folding, root and divisions.
+        for (int64_t first = 0; first < width; first += kLanes * size) {
+          F32 totals[kLanes] = {};
           int heads = 0;
-          for (int64_t start = first; heads < kAtOnce && start < width; start += size) {
+          for (int64_t start = first; heads < kLanes && start < width; start += size) {
             Squares squares;
             in_twos(size, [&](int64_t i, auto count) KERNPROOF_INLINE_LAMBDA {
               squares.add(read_two<kPrefersPairs<T>>(from + start + i, count));
             });
-            inverses[heads++] = squares.inverse_rms(size, eps);
+            totals[heads++] = squares.total();
           }
+          float inverses[kLanes];
+          store(inverses, reduce_each(totals, std::plus<F32>()) / float(size) + eps);
+          for (float& each : inverses) each = 1.0f / std::sqrt(each);
           for (int64_t head = 0, start = first; head < heads; ++head, start += size)
             scale_run(from + start, to + start, factors.get(), size, inverses[head], flow);
         }
@@ -135,7 +141,17 @@ void fused_add_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps, flo
   });
 }
 
-// x * weight is kept, and 1 / rms goes into the scale.
+// Computing x * weight again is faster than keeping it, since the floats would not fit the first-level cache.
+template <class T>
+struct Weighted {
+  const T* x;
+  const float* factors;
+
+  KERNPROOF_INLINE F32 at(int64_t i) const { return load(x + i) * load(factors + i); }
+  KERNPROOF_INLINE F32 at(int64_t i, int64_t count) const { return load(x + i, count) * load(factors + i, count); }
+};
+
+// 1 / rms goes into the scale. Each of the two passes over a row fetches a part of the next.
 void rms_norm_quant(Tensor x, Tensor weight, float eps, float weight_offset, std::optional<Tensor> residual, DType,
                     std::optional<int64_t>, bool power_of_two, Tensor codes, Tensor scales) {
   const int64_t width = x.size(1);
@@ -144,7 +160,7 @@ void rms_norm_quant(Tensor x, Tensor weight, float eps, float weight_offset, std
     parallel_for(x.size(0), width, [&](int64_t begin, int64_t end) {
       const Scratch scratch = factors_of<false>(weight, weight_offset);
       const float* const factors = scratch.get();
-      RowQuantizer quantizer(codes, scales, power_of_two);
+      RowQuantizer<Weighted<T>> quantizer(codes, scales, power_of_two, streams);
       Staging<T> input(width, x.stride(1)), residual_staging(width, residual ? residual->stride(1) : 1);
       for (int64_t row = begin; row < end; ++row) {
         const T* from = input.read(x.at<T>(row), width);
@@ -154,15 +170,24 @@ void rms_norm_quant(Tensor x, Tensor weight, float eps, float weight_offset, std
           residual_staging.commit(residual->at<T>(row), width);
           from = sums;
         }
+        constexpr int64_t kEarly = sizeof(T) - 1;  // bytes of each element
+        const char* const upcoming = reinterpret_cast<const char*>(x.at<T>(std::min(row + 1, end - 1)));
         Squares squares;
-        float* const kept = quantizer.values();
-        in_twos(width, [&](int64_t i, auto count) KERNPROOF_INLINE_LAMBDA {
-          const Pairs two = read_two<false>(from + i, count), w = read_two<false>(factors + i);
-          squares.add(two);
-          store_two(kept + i, two.first * w.first, two.second * w.second);
-        });
+        I32 top = {};
+        auto measure = [&](auto finds_amax) KERNPROOF_INLINE_LAMBDA {
+          in_twos(width, [&](int64_t i, auto count) KERNPROOF_INLINE_LAMBDA {
+            prefetch_bytes(upcoming, kTwo * kEarly, i * kEarly);
+            const Pairs two = read_two < !finds_amax && kPrefersPairs < T >> (from + i, count);
+            squares.add(two);
+            if constexpr (finds_amax) {
+              const Pairs w = read_two<false>(factors + i, count);
+              top = max(top, max(magnitude_bits(two.first * w.first), magnitude_bits(two.second * w.second)));
+            }
+          });
+        };
+        quantizer.has_one_scale() ? measure(std::true_type()) : measure(std::false_type());
         const float inverse = width ? squares.inverse_rms(width, eps) : 1.0f;
-        quantizer.finish(row, inverse, x.at<T>(std::min(row + 1, end - 1)), sizeof(T), streams);
+        quantizer.finish(row, {from, factors}, reduce_max(top), inverse, upcoming + width * kEarly);
       }
     });
   });
