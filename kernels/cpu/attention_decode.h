@@ -3,11 +3,15 @@
 // order.
 #pragma once
 
+#include <array>
+
 #include "attention_task.h"
+#include "two_vectors.h"
 
 namespace kernproof::decode {
 
-constexpr int kTile = 32;
+// Tokens often lie a power of two apart, so more of them would evict each other from the first-level cache.
+constexpr int kTile = std::max(16, 2 * kLanes);
 
 // Every lane gets the maximum of those a multiple of kRows away.
 template <int kRows>
@@ -31,10 +35,12 @@ struct Tile {
 // The loops below take a cache of bfloat16 as this type to multiply it in pairs.
 struct Paired : BFloat16 {};
 
-KERNPROOF_INLINE F32 load_cells(const Paired* from) { return read_unaligned<F32>(from); }
+// The cells of 2 * kLanes elements. bfloat16 gives its even ones and then its odd ones, and so must queries and sums.
+KERNPROOF_INLINE std::array<F32, 1> load_cells(const Paired* from) { return {read_unaligned<F32>(from)}; }
 template <class T>
-KERNPROOF_INLINE F32 load_cells(const T* from) {
-  return load(from);
+KERNPROOF_INLINE std::array<F32, 2> load_cells(const T* from) {
+  const auto [first, second] = read_two<kPrefersPairs<T>>(from);
+  return {first, second};
 }
 
 #if defined(KERNPROOF_BFLOAT16_DOT)
@@ -49,17 +55,26 @@ using Arithmetic = gemm::Floats;
 template <int kRows, class T>
 KERNPROOF_INLINE void score(const float* queries, const Tile<T>& keys, int count, int64_t width, F32* scores) {
   constexpr int kKeys = kLanes / kRows, kPerCell = Arithmetic<T>::kPerCell;
+  constexpr int kHeld = kRows == 1 ? 1 : kKeys;  // keys in registers at a time
   for (int first = 0; first < count; first += kKeys) {
     F32 sums[kLanes];
     unrolled<kLanes>([&](auto i) KERNPROOF_INLINE_LAMBDA { sums[i] = F32{}; });
-    for (int64_t i = 0; i < width / kPerCell; i += kLanes) {
-      F32 factors[kRows];
-      unrolled<kRows>([&](auto row) KERNPROOF_INLINE_LAMBDA { factors[row] = load(queries + row * width + i); });
-      unrolled<kKeys>([&](auto key) KERNPROOF_INLINE_LAMBDA {
-        prefetch_bytes(keys.ahead[first + key] + i * kPerCell * keys.ahead_bits / 8, 1);
-        const F32 k = load_cells(keys.rows[first + key] + i * kPerCell);
-        unrolled<kRows>([&](auto row) KERNPROOF_INLINE_LAMBDA {
-          sums[key * kRows + row] = Arithmetic<T>::accumulate(sums[key * kRows + row], factors[row], k);
+    for (int64_t i = 0, ahead = 0; i < width; i += kTwo, ahead += kTwo / 8 * keys.ahead_bits) {
+      unrolled<kKeys / kHeld>([&](auto part) KERNPROOF_INLINE_LAMBDA {
+        std::array<F32, 2 / kPerCell> cells[kHeld];
+        unrolled<kHeld>([&](auto key) KERNPROOF_INLINE_LAMBDA {
+          prefetch_bytes(keys.ahead[first + part * kHeld + key], kTwo * sizeof(T), ahead);
+          cells[key] = load_cells(keys.rows[first + part * kHeld + key] + i);
+        });
+        unrolled<2 / kPerCell * kRows>([&](auto each) KERNPROOF_INLINE_LAMBDA {
+          constexpr int kVector = each / kRows, kRow = each % kRows;
+          F32 factor = load(queries + kRow * width + i / kPerCell + kVector * kLanes);
+          keep_in_register(factor);  // or each key would load it again
+          unrolled<kHeld>([&](auto key) KERNPROOF_INLINE_LAMBDA {
+            F32& sum = sums[(part * kHeld + key) * kRows + kRow];
+            sum = Arithmetic<T>::accumulate(sum, factor, cells[key][kVector]);
+            pin(sum);
+          });
         });
       });
     }
@@ -89,10 +104,11 @@ KERNPROOF_INLINE void accumulate(const float* weights, const Tile<T>& values, in
     for (int i = 0; i < kPerCell; ++i) {
       prefetch_bytes(values.ahead[token + i * kKeys] + offset, kVectors * kLanes * sizeof(T));
     }
-    unrolled<kVectors / kPerCell>([&](auto i) KERNPROOF_INLINE_LAMBDA {
-      const int64_t column = start + i * kPerCell * kLanes;
+    unrolled<kVectors / 2>([&](auto i) KERNPROOF_INLINE_LAMBDA {
+      const int64_t column = start + i * kTwo;
       if constexpr (kPerCell == 1) {
-        v[i] = load(values.rows[token] + column);
+        const auto cells = load_cells(values.rows[token] + column);
+        v[2 * i] = cells[0], v[2 * i + 1] = cells[1];
       } else {
         const U16 a = read_unaligned<U16>(values.rows[token] + column);
         const U16 b = read_unaligned<U16>(values.rows[token + kKeys] + column);
@@ -238,6 +254,10 @@ std::vector<int64_t> attend_as(const Attention& call, const Task& task, Route ro
     for (int64_t i = 0; i < bundles; ++i) {
       softmaxes[head * bundles + i].shaping = call.shaping(task, task.first_head + head, i * bundle, bundle);
     }
+    for (int64_t i = 0; kPrefersPairs<T> && i < rows * width; i += kTwo) {
+      float* const two = queries.at(head * rows * width + i);
+      write_two<false>(two, load_pairs(two), Whole());
+    }
     if (!kPaired) continue;
     // A NaN in the sums stays, and so marks the head.
     if (!are_moderate(queries.at(head * rows * width), rows * width)) *sums.at(head * rows * value_width) = NAN;
@@ -285,6 +305,8 @@ std::vector<int64_t> attend_as(const Attention& call, const Task& task, Route ro
     }
     for (int64_t row = 0; row < task.rows; ++row) {
       float* const sum = sums.at((head * rows + row) * value_width);
+      for (int64_t i = 0; kPrefersPairs<T> && i < value_width; i += kTwo)
+        store_pairs(sum + i, read_two<false>(sum + i));
       for (int64_t i = 0; kPaired && i < value_width; i += 2 * kLanes) {
         const F32 a = load(sum + i), b = load(sum + i + kLanes);
         store(sum + i, shuffle<[](int lane) { return paired_place(lane) % (2 * kLanes); }>(a, b));

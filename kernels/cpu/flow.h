@@ -28,7 +28,7 @@ KERNPROOF_INLINE void prefetch_for_writing(const void* to, int64_t count) {
 
 struct Flow {
   int64_t ahead = 0;     // bytes from what is being read to what will be
-  bool streams = false;  // results pass the caches, so their lines are not read first; only within parallel_for
+  bool streams = false;  // non-temporal stores, which do not read their lines first; only within parallel_for
 
   KERNPROOF_INLINE void fetch(const void* from, int64_t count) const { prefetch_bytes(from, count, ahead); }
 
