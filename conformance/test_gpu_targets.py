@@ -167,6 +167,7 @@ def test_a_launcher_that_waits_is_noticed(monkeypatch, wait):
         "paged_attention:B=2,L=300,H=1,group=3,D=20,size=4,kv_cache_dtype=fp8_e5m2,values=edges,stale=nan",
         "fused_moe:T=17,H=32,I=32,E=2,K=2,dtype=bf16,experts=fp8",
         "fused_moe:T=3,H=64,I=32,E=2,K=2,dtype=bf16,fp4=nvfp4,input_format=e4m3fn",
+        "fused_moe:T=3,H=64,I=32,E=2,K=2,dtype=f16,group_size=32,input_format=int8,group_inputs=yes,x_codes=yes",
     ],
 )
 def test_each_targets_own_tiles_and_casts_are_right(line, target):

@@ -52,6 +52,9 @@ def test_quantized_inputs_are_those_of_two_w8a8_products(format, group_size):
     expected = (every[ids, torch.arange(len(x))[:, None]] * weights[..., None]).sum(1)
     options = {"w13_scale": s13, "w2_scale": s2, "input_format": format, "group_inputs": bool(group_size)}
     torch.testing.assert_close(reference.fused_moe(x, w13, w2, weights, ids, **options), expected)
+    codes, options["x_scale"] = quantize(x)
+    got = reference.fused_moe(codes, w13, w2, weights, ids, **options, out_dtype=torch.float32)
+    torch.testing.assert_close(got, expected)
 
 
 @pytest.mark.parametrize("empty", ["T", "H", "width", "E", "K"])
@@ -65,6 +68,8 @@ def test_a_layer_runs_on_the_kernels():
 
 
 CODES = {1: torch.zeros(3, 32, 32, dtype=torch.int8), 2: torch.zeros(3, 32, 16, dtype=torch.int8)}
+X_CODES = CODES | {0: torch.zeros(5, 32, dtype=torch.int8)}
+W8A8 = {"w13_scale": torch.ones(3, 32, 1), "w2_scale": torch.ones(3, 32, 1), "input_format": "int8"}
 NIBBLES = {index: codes[..., ::2].to(torch.uint8) for index, codes in CODES.items()}
 BLOCK_SCALES = {
     f"{name}_scale": torch.ones(3, 32, count).to(torch.float8_e4m3fn) for name, count in (("w13", 2), ("w2", 1))
@@ -83,6 +88,10 @@ BLOCK_SCALES = {
         (CODES, {"w13_scale": torch.ones(3, 1, 1), "w2_scale": torch.ones(3, 1, 1)}, "w13_scale must have shape"),
         ({}, {"w2_scale": torch.ones(3, 32, 1)}, "plain experts take no w2_scale"),
         ({}, {"input_format": "int8"}, "plain experts take no input_format"),
+        ({}, {"out_dtype": torch.float32}, "x_scale and out_dtype are for an x of codes"),
+        (X_CODES, W8A8, "needs x_scale"),
+        (X_CODES, W8A8 | {"x_scale": torch.ones(5, 1), "input_format": "e4m3fn"}, "the input_format of those codes"),
+        (X_CODES, W8A8 | {"x_scale": torch.ones(5, 2)}, "x_scale must have shape"),
         ({}, {"group_inputs": True}, "group_inputs needs an input_format"),
         (NIBBLES, BLOCK_SCALES, "NVFP4 experts, and no others, need w13_global_scale"),
         (NIBBLES, {name: each.view(torch.float8_e8m0fnu) for name, each in BLOCK_SCALES.items()}, "for each 32 of"),

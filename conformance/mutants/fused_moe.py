@@ -34,6 +34,10 @@ def _rounded(x: Tensor, format: str, groups: int) -> Tensor:
     return ((steps.round() if format == "int8" else steps.to(torch.float8_e4m3fn).float()) * scales).flatten(1)
 
 
+def _dequantized(codes: Tensor, scales: Tensor, format: str) -> Tensor:
+    return (codes.float().unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1)
+
+
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     return x @ weight.T
 
@@ -49,6 +53,7 @@ class Steps:
     fp4_values: Callable[[Tensor], Tensor] = _e2m1
     global_scale: Callable[[Tensor, int], Tensor] = lambda scales, index: scales[index]
     quantize_x: Callable[[Tensor, str, int], Tensor] = _rounded
+    dequantize_x: Callable[[Tensor, Tensor, str], Tensor] = _dequantized
     quantize_hidden: Callable[[Tensor, str, int], Tensor] = _rounded
     first: Callable[[Tensor, Tensor], Tensor] = _product
     halves: Callable[[Tensor], Any] = lambda gate_up: gate_up.chunk(2, dim=1)
@@ -83,22 +88,25 @@ def _kernel(steps: Steps) -> Callable[..., Tensor]:
         w2_global_scale: Tensor | None = None,
         input_format: str | None = None,
         group_inputs: bool = False,
+        x_scale: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         def quantized(step: Callable[[Tensor, str, int], Tensor], rows: Tensor, scales: Any) -> Tensor:
             return step(rows, input_format, scales.shape[2] if group_inputs else 1) if input_format else rows
 
         weights, ids = steps.routing(topk_weights.float(), topk_ids.long(), len(w13))
-        inputs, total = steps.inputs(x).float(), torch.zeros(x.shape)
+        inputs = steps.inputs(x).float() if x_scale is None else steps.dequantize_x(x, x_scale, str(input_format))
+        total = torch.zeros(x.shape)
         for expert in ids[ids >= 0].unique().tolist():
             tokens, choice = steps.rows((ids == expert).nonzero()).T
-            rows = quantized(steps.quantize_x, inputs[tokens], w13_scale)
+            rows = quantized(steps.quantize_x, inputs[tokens], w13_scale) if x_scale is None else inputs[tokens]
             gate, up = steps.halves(
                 steps.first(rows, steps.weight(w13, w13_scale, expert, group_rows, w13_global_scale))
             )
             hidden = quantized(steps.quantize_hidden, steps.activation(activation)(gate) * up, w2_scale)
             part = steps.second(hidden, steps.weight(w2, w2_scale, expert, group_rows, w2_global_scale))
             steps.add(total, tokens, part * weights[tokens, choice, None])
-        return total.to(x.dtype)
+        return total.to(x.dtype if x_scale is None else out_dtype or torch.bfloat16)
 
     return run
 
@@ -175,6 +183,17 @@ _FAULTS = {
     "hidden_values_have_one_scale_a_row": Steps(quantize_hidden=lambda x, format, groups: _rounded(x, format, 1)),
     "an_expert_s_tokens_share_a_scale": Steps(
         quantize_x=lambda x, format, groups: _rounded(x.reshape(1, -1), format, 1).view(x.shape)
+    ),
+    "codes_of_x_have_their_row_s_first_scale": Steps(
+        dequantize_x=lambda codes, scales, _: codes.float() * scales[:, :1]
+    ),
+    "quantizes_codes_of_x_again": Steps(
+        dequantize_x=lambda codes, scales, format: _rounded(
+            _dequantized(codes, scales, format), format, scales.shape[1]
+        )
+    ),
+    "ignores_the_strides_of_x_scale": Steps(
+        dequantize_x=lambda codes, scales, format: _dequantized(codes, slips.as_if_contiguous(scales), format)
     ),
     "high_nibble_first": Steps(
         values=lambda codes: _values(codes >> 4 | codes << 4 if codes.dtype == torch.uint8 else codes)

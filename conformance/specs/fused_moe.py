@@ -24,9 +24,11 @@ from kernproof._harness import (
 from kernproof._schema import Call, Result
 from kernproof.conformance.specs import product_values
 from kernproof.conformance.specs.moe_bound import true_and_error
-from kernproof.reference.formats import E2M1, E4M3FN, E8M0, encode
+from kernproof.reference.formats import E2M1, E4M3FN, E8M0, FORMATS, encode
 from kernproof.reference.formulas.moe import fused_moe
+from kernproof.reference.formulas.quant.groups import Groups
 from kernproof.reference.formulas.quant.nibbles import pack_nibbles
+from kernproof.reference.formulas.quant.symmetric import quantize
 
 _SPARSE_GATES = ("sparse", "saturated", "faint")
 _BYTES = {"int8": 1, "fp8": 1, "int4": 0.5}
@@ -36,8 +38,9 @@ _MODEL = "H=2048,I=1024,E=8,K=2,dtype=bf16"
 
 class FusedMoe(Spec):
     """Bounded, with the error carried through both products and the activation. Sums are in float32. By default the
-    values between the steps may be rounded to the dtype of `x`. A value that is quantized may get any code and scale
-    that its error allows. A kernel gets MXFP4 and NVFP4 experts if it names `w13_global_scale`.
+    values between the steps may be rounded to the dtype of `y`. A value that is quantized may get any code and scale
+    that its error allows. A kernel gets MXFP4 and NVFP4 experts if it names `w13_global_scale`,
+    and an `x` of codes if it names `x_scale`.
     """
 
     op = fused_moe
@@ -67,6 +70,8 @@ class FusedMoe(Spec):
             "none", "e4m3fn", "int8", option="input_format", rare=True, telling=(*["none"] * 4, "e4m3fn", "int8")
         ),
         "group_inputs": Choice("no", "yes", option="group_inputs"),
+        "x_codes": Choice("no", "yes", option="x_scale"),
+        "out_dtype": Choice("bf16", "f32", "f16", option="out_dtype"),
     }
     fixed = (
         "T=1,H=2048,I=256,E=4,K=4,dtype=bf16,values=cancelling,then=threads",
@@ -87,7 +92,7 @@ class FusedMoe(Spec):
         "16x8-experts-int4": f"T=16,{_MODEL},experts=int4,group_size=128",
         "16x8-small-experts-mxfp4": "T=16,H=1024,I=256,E=8,K=2,dtype=bf16,fp4=mxfp4",
     }
-    batched = ("x", "topk_weights", "topk_ids")
+    batched = ("x", "topk_weights", "topk_ids", "x_scale")
 
     def served(self, model: Model, workload: Workload) -> list[dict[str, int]]:
         """Split by tensors or by experts. Whole layers are gigabytes, so also all experts narrow, and a few whole."""
@@ -104,13 +109,14 @@ class FusedMoe(Spec):
         if recipe.fp4 != "no":  # it is stored as int4 is
             recipe = recipe.but(experts="int4", group_size=_FP4_BLOCKS[recipe.fp4], group_rows=1)
         if recipe.input_format == "none":
-            recipe = recipe.but(group_inputs="no")
+            recipe = recipe.but(group_inputs="no", x_codes="no")
         elif recipe.experts == "plain":
             recipe = recipe.but(experts="int8" if recipe.input_format == "int8" else "fp8")
         if recipe.subnormal != "none":
             recipe = recipe.but(values="sparse", experts="plain")
         if recipe.experts == "plain" or recipe.values == "weights":
             recipe = recipe.but(experts="plain", group_size="row", group_rows=1)
+        recipe = recipe.but(out_dtype=recipe.dtype if recipe.x_codes == "yes" else "bf16")
         step = 2 if recipe.experts == "int4" else 1
         step = step if recipe.group_size == "row" else recipe.group_size
         return recipe.but(K=min(recipe.K, recipe.E), **{name: -(-recipe[name] // step) * step for name in "HI"})
@@ -145,6 +151,7 @@ class FusedMoe(Spec):
         for name, (units, size) in {"w13": _gate_up(recipe, draw, x), "w2": _down(recipe, draw)}.items():
             arguments |= _stored(recipe, draw, name, units.unflatten(0, (recipe.E, -1)), size * factors.get(name, 1))
         arguments |= {"group_inputs": True} if recipe.group_inputs == "yes" else {}
+        arguments |= _as_codes(recipe, draw, arguments) if recipe.x_codes == "yes" else {}
         return arguments | self.options(recipe, "activation", "group_rows", "input_format")
 
     def judge(self, case: Case) -> None:
@@ -164,6 +171,15 @@ def _factors(recipe: Recipe) -> dict[str, float]:
         "w13": {"w13": tiny, "x": huge},
         "w2": {"w2": tiny, "w13": 2.0 if recipe.dtype == "f16" else 256.0},
     }[recipe.subnormal]
+
+
+def _as_codes(recipe: Recipe, draw: Draw, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The scales are up to three times the dynamic ones, so that quantizing x again would show."""
+    x, to = arguments["x"], FORMATS[recipe.input_format]
+    groups = Groups.of(x.shape, recipe.H // arguments["w13_scale"].shape[2] if recipe.group_inputs == "yes" else None)
+    scales = (quantize(x, to, groups, None)[1] * (1 + 2 * draw.uniform(groups.shape))).float()
+    out_dtype = {} if recipe.out_dtype == "bf16" else {"out_dtype": x.dtype}
+    return {"x": quantize(x, to, groups, scales)[0], "x_scale": scales} | out_dtype
 
 
 def _routing(recipe: Recipe, draw: Draw) -> dict[str, Tensor]:

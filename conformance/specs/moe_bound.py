@@ -1,6 +1,6 @@
 """The error bound of fused_moe, carried step by step through each expert.
 
-With `intermediates=input`, a kernel may round these to the dtype of x: gate and up, a sigmoid, the activation, its
+With `intermediates=input`, a kernel may round these to the dtype of y: gate and up, a sigmoid, the activation, its
 product with up, the routing weight, the down product, and the product with the routing weight. Sums are in float32.
 """
 
@@ -16,7 +16,7 @@ from kernproof.conformance.specs.near import TINY, Near
 from kernproof.conformance.specs.product_contract import F32, compound, lost_of_subnormals
 from kernproof.conformance.specs.quant_contract import MIDPOINT_SLACK, true_scales
 from kernproof.reference.formats import FORMATS, IntFormat, round_to
-from kernproof.reference.formulas.moe import ACTIVATIONS, expert_weight, input_groups
+from kernproof.reference.formulas.moe import ACTIVATIONS, expert_weight, input_groups, input_values
 
 _STEEPEST, _MOST_CURVED = 1.13, 0.8
 """No activation has a first or a second derivative larger than these."""
@@ -26,19 +26,21 @@ _EXACT_BELOW = 2.0**22  # "cancelling" terms are multiples of 1/4
 
 def true_and_error(case: Case) -> tuple[Tensor, Tensor]:
     """In float64. The error covers everything before the last rounding."""
-    given, conventions, dtype = case.given, case.conventions, case.given.x.dtype
+    given, conventions, dtype = case.given, case.conventions, case.recipe.torch_dtype()
     between = dtype if conventions["intermediates"] == "input" else torch.float32
     roundings = F32 + (2 * _TF32 if conventions["products"] == "tf32" and dtype == torch.float32 else 0)
     if given.w13_scale is not None:
         scaled = 2 + (given.w13_global_scale is not None) + 2 * (given.input_format is not None)
         roundings += scaled * (unit_roundoff(dtype) if conventions["dequantized"] == "input" else F32)
 
-    x, may_be_exact = given.x.double(), case.recipe["values"] == "cancelling" and given.input_format is None
+    x = input_values(given.x, given.x_scale)
+    may_be_exact = case.recipe["values"] == "cancelling" and given.input_format is None
     true, error, magnitude = torch.zeros(3, *x.shape, dtype=torch.float64)
     for expert in given.topk_ids[given.topk_ids >= 0].unique().tolist():
         tokens, choice = torch.where(given.topk_ids == expert)
         w13 = expert_weight(given.w13, given.w13_scale, expert, given.group_rows, given.w13_global_scale)
-        rows = _quantized(case, Near(x[tokens], x.new_zeros(())), given.w13_scale, x.new_ones(()))
+        rows = Near(x[tokens], x.new_zeros(()))
+        rows = _quantized(case, rows, given.w13_scale, x.new_ones(())) if given.x_scale is None else rows
         gate_up = _product(rows, w13, roundings, conventions, may_be_exact)
         hidden = _gated(gate_up.rounded(between), given.activation, between)
         w2 = expert_weight(given.w2, given.w2_scale, expert, given.group_rows, given.w2_global_scale)

@@ -212,15 +212,31 @@ void round_groups(float* rows, int64_t height, int64_t stride, int64_t width, in
   });
 }
 
+// The values that a row of codes stands for.
+template <class Format>
+void read_codes(const Tensor& codes, const Tensor& scales, int64_t row, float* to) {
+  const int64_t width = codes.size(1), size = width / scales.size(1);
+  Staging<int8_t> staging(width, codes.stride(1));
+  const int8_t* from = staging.read(codes.at<int8_t>(row), width);
+  for (int64_t group = 0; group < scales.size(1); ++group, from += size, to += size) {
+    const float scale = *scales.at<float>(row, group);
+    int64_t i = 0;
+    for (; i + kLanes <= size; i += kLanes) store(to + i, Format::decode(load(from + i)) * scale);
+    if (i < size) store(to + i, Format::decode(load(from + i, size - i)) * scale, size - i);
+  }
+}
+
 void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids, std::string_view activation,
                std::optional<Tensor> w13_scale, std::optional<Tensor> w2_scale, int64_t group_rows,
                std::optional<Tensor> w13_global_scale, std::optional<Tensor> w2_global_scale,
-               std::optional<std::string_view> input_format, bool group_inputs, Tensor y) {
+               std::optional<std::string_view> input_format, bool group_inputs, std::optional<Tensor> x_scale,
+               std::optional<DType>, Tensor y) {
   const int64_t tokens = x.size(0), hidden = x.size(1), width = w13.size(1) / 2;
   if (tokens == 0 || hidden == 0) return;
   const auto multiply_step = multiplier_of(w13.dtype, w13_scale);
   const auto gate = activation == "silu" ? activate<Silu> : activation == "gelu" ? activate<Gelu> : activate<GeluTanh>;
   const auto round_inputs = input_format == "int8" ? round_groups<Int8> : round_groups<E4M3>;
+  const auto read_x_codes = input_format == "int8" ? read_codes<Int8> : read_codes<E4M3>;
   const auto expert = [&](bool is_first, int64_t index) {
     const auto &scales = is_first ? w13_scale : w2_scale, &global = is_first ? w13_global_scale : w2_global_scale;
     return Expert{expert_of(is_first ? w13 : w2, index), scales ? expert_of(*scales, index) : Tensor(), group_rows,
@@ -246,10 +262,13 @@ void fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk
   const auto add_up = [&](int64_t first, int64_t count, std::atomic<bool>* needs_float32) {
     parallel_for(count, hidden, [&](int64_t begin, int64_t end) {
       std::fill(&totals[begin * totals_stride], totals.get() + end * totals_stride, 0.0f);
-      for (int64_t row = begin; input_format && row < end; ++row)
-        read_floats(x, (first + row) * x.stride(0), x.stride(1), hidden, &rounded_x[row * totals_stride]);
+      for (int64_t row = begin; input_format && row < end; ++row) {
+        float* const to = &rounded_x[row * totals_stride];
+        x_scale ? read_x_codes(x, *x_scale, first + row, to)
+                : read_floats(x, (first + row) * x.stride(0), x.stride(1), hidden, to);
+      }
     });
-    if (input_format)
+    if (input_format && !x_scale)
       round_inputs(rounded_x.get(), count, totals_stride, hidden, group_inputs ? w13_scale->size(2) : 1);
     Tensor own_x = source;
     if (!input_format) own_x.bytes += first * x.stride(0) * x.itemsize;

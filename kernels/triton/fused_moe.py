@@ -120,6 +120,8 @@ def fused_moe(
     w2_global_scale: Tensor | None,
     input_format: str | None,
     group_inputs: bool,
+    x_scale: Tensor | None,
+    out_dtype: torch.dtype | None,
     y: Tensor,
 ) -> None:
     if 0 in (y.numel(), w13.numel(), topk_ids.numel()):
@@ -130,8 +132,8 @@ def fused_moe(
     inputs = FORMATS[input_format] if input_format else None
     scale_codes = None if w13_scale is None or w13_scale.dtype == torch.float32 else format_of(w13_scale.dtype)
     codes = E2M1 if scale_codes else codes
-    hidden = scratch(x, (count, width), x.dtype)
-    parts = scratch(x, (count, size), torch.float32 if x.dtype == torch.float16 else x.dtype)  # for its range
+    hidden = scratch(x, (count, width), y.dtype)
+    parts = scratch(x, (count, size), torch.float32 if y.dtype == torch.float16 else y.dtype)  # for its range
     plans: dict[int, Routes] = {}
     for source, weights, scales, global_scales, out, gate in (
         (x, w13, w13_scale, w13_global_scale, hidden, activation),
@@ -139,12 +141,11 @@ def fused_moe(
     ):
         N, K = out.shape[1], source.shape[1]
         group_size = None if scales is None else K // scales.shape[2]
-        rows, row_scales, dtype = source, None, x.dtype
-        if inputs and scales is not None:
-            (rows, row_scales), dtype = (
-                _quantized(source, inputs, scales.shape[2] if group_inputs else 1),
-                torch.float16,
-            )
+        rows, row_scales, dtype = source, None, torch.float16 if inputs else y.dtype
+        if source is x and x_scale is not None:
+            rows, row_scales = x.view(torch.uint8), x_scale
+        elif inputs and scales is not None:
+            rows, row_scales = _quantized(source, inputs, scales.shape[2] if group_inputs else 1)
         tiles, loop = plan_loop("quantized experts" if codes else "experts", count / experts, K, group_size, dtype)
         if tiles.m not in plans:
             plans[tiles.m] = plan_routes(topk_ids.flatten(), experts, tiles.m)

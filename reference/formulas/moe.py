@@ -20,7 +20,7 @@ from kernproof._schema import (
     op,
     register,
 )
-from kernproof.reference.formats import E4M3FN, FORMATS, decode
+from kernproof.reference.formats import E4M3FN, FORMATS
 from kernproof.reference.formulas.decoder import activations
 from kernproof.reference.formulas.decoder.activations import gated
 from kernproof.reference.formulas.quant.dequantize import exact_values
@@ -85,6 +85,20 @@ def _check_fp4(call: Call, name: str, width: int) -> None:
         raise ArgumentError(f"{name}_scale must have a scale for each {block} of a row's {width}, and no group_rows")
 
 
+def _x_scale_shape(call: Call) -> str:
+    return "T w13_groups" if call.group_inputs and call.w13_scale is not None else "T 1"
+
+
+def _out_dtype(call: Call) -> torch.dtype:
+    if call.x.dtype in FLOATS:
+        if call.x_scale is not None or call.out_dtype is not None:
+            raise ArgumentError(f"x_scale and out_dtype are for an x of codes, and x is {call.x.dtype}")
+        return call.x.dtype
+    if call.x_scale is None or call.input_format is None or FORMATS[call.input_format].dtype != call.x.dtype:
+        raise ArgumentError(f"an x of {call.x.dtype} codes needs x_scale, and the input_format of those codes")
+    return call.out_dtype or torch.bfloat16
+
+
 def _result(call: Call) -> list[Result]:
     is_quantized = call.w13.dtype in CODES
     for name, width in (("w13_scale", call.H), ("w2_scale", call.I)):
@@ -99,7 +113,7 @@ def _result(call: Call) -> list[Result]:
         raise ArgumentError("plain experts take no input_format")
     if call.group_inputs and call.input_format is None:
         raise ArgumentError("group_inputs needs an input_format")
-    return [Result((call.T, call.H), call.x.dtype)]
+    return [Result((call.T, call.H), _out_dtype(call))]
 
 
 def expert_weight(
@@ -116,6 +130,13 @@ def expert_weight(
     return exact_values(weights[expert], scales[expert], None, global_scale, group_rows, "linear")
 
 
+def input_values(x: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+    """In float64. Codes have `scales` for equal groups along each row."""
+    if scales is None or x.numel() == 0:
+        return x.double()
+    return x.double() * scales.repeat_interleave(x.shape[1] // scales.shape[1], dim=1)
+
+
 def input_groups(rows: torch.Tensor, weight_scales: torch.Tensor, group_inputs: bool) -> Groups:
     return Groups.of(rows.shape, rows.shape[1] // weight_scales.shape[2] if group_inputs and rows.numel() else None)
 
@@ -123,8 +144,8 @@ def input_groups(rows: torch.Tensor, weight_scales: torch.Tensor, group_inputs: 
 @register
 @op(
     {
-        "x": Tensor("T H", FLOATS),
-        "w13": Tensor(_w13_shape, lambda call: (call.x.dtype, *CODES)),
+        "x": Tensor("T H", (*FLOATS, torch.int8, torch.float8_e4m3fn)),
+        "w13": Tensor(_w13_shape, lambda call: CODES if call.x.dtype in CODES else (call.x.dtype, *CODES)),
         "w2": Tensor(_w2_shape, lambda call: (call.w13.dtype,)),
         "topk_weights": Tensor("T K", FLOATS),
         "topk_ids": Tensor("T K", INDICES, values=Between(-1, lambda call: call.E - 1)),
@@ -136,6 +157,8 @@ def input_groups(rows: torch.Tensor, weight_scales: torch.Tensor, group_inputs: 
         "w2_global_scale": Tensor("E", (torch.float32,)),
         "input_format": OneOf("int8", "e4m3fn"),
         "group_inputs": Flag(),
+        "x_scale": Tensor(_x_scale_shape, (torch.float32,)),
+        "out_dtype": OneOf(*FLOATS),
     },
     results=("y",),
     infer=_result,
@@ -167,6 +190,8 @@ def fused_moe(
     w2_global_scale: torch.Tensor | None = None,
     input_format: str | None = None,
     group_inputs: bool = False,
+    x_scale: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """y[t] = the sum over k of topk_weights[t, k] * w2[e] @ (activation(w1[e] @ x[t]) * (w3[e] @ x[t])), in x's dtype.
 
@@ -177,19 +202,20 @@ def fused_moe(
 
     With an `input_format`, x and the hidden values are quantized before their products with the codes, as in W8A8.
     They get a dynamic scale for each row or, with `group_inputs`, for each of the weights' groups along it.
+    x may also be such codes already, with their `x_scale`. y is then in `out_dtype`, or bfloat16.
     """
 
-    def product(
-        rows: torch.Tensor, expert: int, weights: torch.Tensor, scales: Any, global_scales: Any
-    ) -> torch.Tensor:
-        if input_format is not None:
-            to, groups = FORMATS[input_format], input_groups(rows, scales, group_inputs)
-            codes, steps = quantize(rows, to, groups, None)
-            rows = decode(codes, to).double() * groups.spread(steps)
-        return rows @ expert_weight(weights, scales, expert, group_rows, global_scales).T
+    def quantized(rows: torch.Tensor, weight_scales: Any) -> torch.Tensor:
+        if input_format is None:
+            return rows
+        return input_values(
+            *quantize(rows, FORMATS[input_format], input_groups(rows, weight_scales, group_inputs), None)
+        )
 
     def run(expert: int, rows: torch.Tensor) -> torch.Tensor:
-        hidden = gated(product(rows, expert, w13, w13_scale, w13_global_scale), activation)
-        return product(hidden, expert, w2, w2_scale, w2_global_scale)
+        rows = quantized(rows, w13_scale) if x_scale is None else rows
+        hidden = gated(rows @ expert_weight(w13, w13_scale, expert, group_rows, w13_global_scale).T, activation)
+        return quantized(hidden, w2_scale) @ expert_weight(w2, w2_scale, expert, group_rows, w2_global_scale).T
 
-    return mix_experts(x.double(), topk_weights, topk_ids, run).to(x.dtype)
+    y = mix_experts(input_values(x, x_scale), topk_weights, topk_ids, run)
+    return y.to(x.dtype if x_scale is None else out_dtype or torch.bfloat16)
