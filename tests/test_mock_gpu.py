@@ -10,7 +10,8 @@ import torch
 
 from kernproof._bench import device_clock, run
 from kernproof._bench.device_clock import DeviceClock
-from kernproof._bench.timer import Roofline, Timer
+from kernproof._bench.roofline import Roofline
+from kernproof._bench.timer import Timer
 from kernproof._harness import placement
 
 TWO_MILLISECONDS = pytest.approx([0.002] * 3)
@@ -115,16 +116,18 @@ def test_a_turn_gives_the_hosts_time_apart(gpu):
     assert (turn.seconds, turn.host_seconds, turn.waits) == (TWO_MILLISECONDS, 1 / 16, False)
 
 
-def test_the_roofline_is_timed_in_the_same_way(gpu, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+def test_the_roofline_is_timed_in_the_same_way(gpu, monkeypatch, dtype):
+    monkeypatch.setattr(torch, "_int_mm", lambda a, b: a @ b)
     monkeypatch.setattr(torch.Tensor, "copy_", lambda target, source: gpu.launch("copy", 2.0))
     monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: gpu.launch(f"{a.dtype} product", 4.0))
     roofline = Roofline()
-    roofline.enter(8000, True, "meta")
+    roofline.enter(8000, True, "meta", dtype)
 
     rates = roofline.turn(0.0)
 
     assert rates == {"copy": pytest.approx([8000 / 0.002] * 3), "matmul": pytest.approx([2 * 4096**3 / 0.004] * 3)}
-    assert set(gpu.log) == {"flush", "copy", "torch.float16 product"}
+    assert set(gpu.log) == {"flush", "copy", f"{dtype} product"}
 
 
 def test_no_speedup_over_a_peer_on_another_device(kernproof, candidate, monkeypatch):

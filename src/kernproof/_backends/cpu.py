@@ -45,10 +45,14 @@ class Cpu(BuiltIn):
     def layout(self, op: Op) -> Layout | None:
         return LAYOUTS.get(op)
 
-    def find_launch(self, op: Op) -> Launch | None:
+    def function(self, name: str) -> Any:
+        """What the library exports under this name, or None."""
         if self.paths is None:
             self.switch_paths()
-        launch = getattr(_library(self.library), op.name, None)
+        return getattr(_library(self.library), name, None)
+
+    def find_launch(self, op: Op) -> Launch | None:
+        launch = self.function(op.name)
         return with_poisoned_margins(launch) if UNDER_SANITIZER and launch is not None else launch
 
 

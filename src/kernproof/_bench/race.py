@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from kernproof._backends.registry import is_ours
 from kernproof._bench.judge import CLOCKS_APART, Verify
-from kernproof._bench.timer import Roofline, Turn
+from kernproof._bench.roofline import Roofline
+from kernproof._bench.timer import Turn
 from kernproof._harness.conditions import Known
 from kernproof._harness.failures import as_failure
 from kernproof._harness.finding import Finding

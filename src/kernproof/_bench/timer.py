@@ -1,11 +1,8 @@
 """The part of a benchmark that runs in a candidate's own process."""
 
 from collections.abc import Callable
-from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
-
-import torch
 
 from kernproof._bench.device_clock import DeviceClock
 from kernproof._bench.guards import Glimpse, Seal, erase_outputs
@@ -17,7 +14,6 @@ from kernproof._harness.placement import POISONS
 
 _WARM_UP = 0.01
 MAX_CALLS = 2000
-_SIDE, _TRIAL_SIDE = 1024, 256
 
 
 class Turn(NamedTuple):
@@ -168,46 +164,3 @@ class Timer(Host):
     def release(self) -> None:
         self.clock = self._glimpse = None
         super().release()
-
-
-class Roofline:
-    """What this machine can do at best, measured in turns with the candidates."""
-
-    def enter(self, size: int, with_matmul: bool, device: str, dtype: torch.dtype = torch.float32) -> None:
-        """`dtype` is that of the op's own products."""
-        source = torch.ones(max(size // 8, 1), dtype=torch.int32, device=device)
-        target = torch.empty_like(source)
-        if source.is_cpu:
-            square = torch.ones(_SIDE, _SIDE, dtype=_faster_of(dtype) if with_matmul else dtype)
-        else:  # tensor cores take float16, and run at a higher clock on constants than on real data
-            square = torch.randn(4096, 4096, dtype=torch.float16, device=device)
-        calls = {"copy": lambda: target.copy_(source)} | ({"matmul": partial(_squared, square)} if with_matmul else {})
-        self.timers: dict[str, Callable[[float], list[float]]] = {}
-        for name, call in calls.items():
-            if source.is_cpu:
-                self.timers[name] = partial(time_calls, call, lambda: None)
-            else:
-                call()  # cuBLAS cannot start inside a graph
-                self.timers[name] = DeviceClock(call, lambda: None, source.device).time_calls
-        self.amounts = {"copy": 2 * source.nbytes, "matmul": 2 * len(square) ** 3}
-
-    def turn(self, duration: float) -> dict[str, list[float]]:
-        """Bytes and flops per second."""
-        return {
-            name: [self.amounts[name] / seconds for seconds in timer(duration)] for name, timer in self.timers.items()
-        }
-
-
-def _squared(square: torch.Tensor) -> torch.Tensor:
-    return torch._int_mm(square, square.T) if square.dtype == torch.int8 else square @ square
-
-
-def _faster_of(dtype: torch.dtype) -> torch.dtype:
-    """That or float32, which a kernel would convert to where the processor has no instructions for its own."""
-
-    def seconds(each: torch.dtype) -> float:
-        square = torch.ones(_TRIAL_SIDE, _TRIAL_SIDE, dtype=each)
-        _squared(square)  # oneDNN generates its code in the first call
-        return min(time_calls(partial(_squared, square), lambda: None, _WARM_UP))
-
-    return dtype if dtype != torch.float32 and seconds(dtype) < seconds(torch.float32) else torch.float32
