@@ -78,7 +78,7 @@ class _UsualTest(Host):
             name: buffers.passed[name].clone() for name in spec.op.mutated if buffers.passed.get(name) is not None
         }
         try:
-            with watch.guarding([], poison=0), blamed_on_kernel(), buffers.surroundings():
+            with watch.using(poison=0), blamed_on_kernel(), buffers.surroundings():
                 buffers.returned = buffers.bind()()
             results = buffers.results()
         except Failed:

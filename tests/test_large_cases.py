@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from hypothesis import given, settings
 
 import kernproof as package
 from kernproof._backends import Declaration, Kernel
-from kernproof._harness import Draw
+from kernproof._examples import Example
+from kernproof._harness import Draw, Sparse
 from kernproof._harness.cases import list_cases, served_cases
 from kernproof._harness.coverage import GRID_LIMIT, Plan
 from kernproof._harness.judge import attempt
@@ -17,6 +19,7 @@ from kernproof._harness.search import recipes, search
 from kernproof._harness.spreading import Spread, maps_for
 from kernproof._harness.support import Narrower, Support
 from kernproof.conformance.specs import parse_line, spec_of
+from kernproof.reference.formulas import all_ops
 
 QUICK = ("--profile", "quick")
 
@@ -218,6 +221,56 @@ def test_the_strategy_serves_a_users_own_test(example):
     if len(arguments["x"]):
         with pytest.raises(AssertionError, match="case: quant_int8:"):
             example.check(lambda x: (x.to(torch.int8), -torch.ones(len(x), 1)))
+
+
+def test_no_example_has_a_tensor_that_exists_only_in_guarded_memory():
+    for spec in map(spec_of, all_ops()):
+        huge = {name: "huge" for name in ("cache", "pool") if name in spec.fields}
+        base = spec.smallest.but(**huge, **{name: 16 for name in "CDKV" if name in spec.sizes})
+        recipe = base.but(P=4096) if "P" in spec.sizes else base
+        fitted, reasons = narrower_of(spec.name, **spec.without_sparse).fit(recipe)
+        wanted, made = (spec.build(spec.settle(each), Draw(0)).values() for each in (recipe, fitted))
+
+        assert any(isinstance(each, Sparse) for each in wanted) == bool(reasons), spec.name
+        assert not any(isinstance(each, Sparse) for each in made), spec.name
+
+
+def test_an_example_gets_the_interpreter_ready(monkeypatch):
+    """A user's own test may be the first in its process to launch a Triton kernel."""
+    monkeypatch.setattr("kernproof._harness.host.interpret_if_needed", ready := mock.Mock())
+    spec = spec_of("quant_int8")
+
+    Example(spec, spec.parse(""), {}).check(lambda x: (ready.assert_called(), spec.op(x))[1])
+
+
+def test_lengths_that_are_declared_full_stay_so():
+    def ban(logits, output_ids, lengths, words):
+        assert (lengths == output_ids.shape[1]).all()
+        spec.op(logits, output_ids, lengths, words)
+
+    spec, recipe = spec_of("ban_bad_words"), parse_line("ban_bad_words:B=2,V=9,T=8,lengths=full,then=grow")
+
+    assert (
+        attempt(spec, Kernel(spec.op, ban, Declaration().updated({"only": {"lengths": "full"}})), recipe, None) is None
+    )
+    assert attempt(spec, Kernel(spec.op, ban), recipe, None).kind == "raised"
+
+
+def test_each_weight_is_changed_alone_in_some_case():
+    def knows_the_bias_by_the_weight(x, weight, scales, bias=None):
+        if not (memory.get("at") == x.data_ptr() and torch.equal(memory["weight"], weight)):
+            memory.update(at=x.data_ptr(), weight=weight.clone(), bias=None if bias is None else bias.clone())
+        return spec.op(x, weight, scales, bias=memory["bias"])
+
+    spec, memory = spec_of("mm_w4a16"), {}
+    stale, cases = Kernel(spec.op, knows_the_bias_by_the_weight), list_cases(spec, support_of("mm_w4a16"), "quick", 0)
+    [small], [_] = ([each for each in kind if each.then == "weights"] for kind in (cases.recipes, cases.large))
+    plain = spec.parse("M=3,N=8,K=128,bias=yes")
+
+    assert small.bias != "no"
+    assert attempt(spec, Kernel(spec.op, spec.op.formula), small, None) is None
+    assert attempt(spec, stale, plain.but(then="refill"), None) is None
+    assert attempt(spec, stale, plain.but(then="weights"), None).kind == "contract"
 
 
 def test_a_launch_may_have_an_enum_of_the_kernels_own_as_a_constant(kernproof, candidate):

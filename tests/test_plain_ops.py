@@ -171,6 +171,44 @@ def test_inputs_of_ones_own_are_seeded_and_get_sizes():
     assert torch.equal(first, second)
 
 
+MIXING = {
+    "softmax": lambda x: x.softmax(0),
+    "sum": lambda x: x.sum(0),
+    "gram": lambda x: x @ x.T,
+    "transposed": lambda x: x.T * 2,
+    "by_the_largest": lambda x: x / x.abs().max(),
+    "faintly": lambda x: x + 1e-5 * x.mean(0),
+    "by_position": lambda x: x + torch.arange(len(x), device=x.device)[:, None],
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_an_op_that_mixes_the_rows_of_its_batch_is_judged_whole(name):
+    @op(x="M K", dtypes="f32")
+    def mixed(x, is_mixed=True):
+        return MIXING[name](x) if is_mixed else x @ x.new_ones(x.shape[1], 3)
+
+    spec = spec_of(mixed)
+
+    assert not spec.axes(spec.parse(""))
+    assert spec.axes(spec.parse("is_mixed=false"))
+    for way in ("distinct=few", "then=row"):
+        assert attempt(spec, Kernel(mixed, mixed.formula), spec.parse(f"M=40,K=9,{way}"), None) is None
+
+
+def test_inputs_of_ones_own_are_never_rearranged():
+    @op(x="M", edges="E", weights="edges", inputs=lambda x, edges: {"x": x.sort()[0], "edges": edges.sort()[0]})
+    def bucket(x, edges):
+        return (x.float()[:, None] - edges).relu().sum(1)
+
+    def merging(x, edges):
+        assert torch.equal(x, x.sort()[0])
+        assert torch.equal(edges, edges.sort()[0])
+        return bucket(x, edges)
+
+    assert next(findings(bucket, merging)[1], None) is None
+
+
 def test_a_full_spec_takes_over():
     @op(x="M K")
     def shuffled(x):

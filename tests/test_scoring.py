@@ -8,9 +8,12 @@ from textwrap import dedent
 import pytest
 import torch
 
+from kernproof._cli.check import _versions
 from kernproof._harness import profiles
 from kernproof._harness.cases import list_cases
+from kernproof._harness.runner import Limits
 from kernproof._harness.watched import Watched
+from kernproof.conformance.outside_ops import forget_files
 
 PROBLEM = """
 import torch
@@ -131,6 +134,18 @@ def test_strict_refuses(kernproof, candidate, sign):
     assert sign in run.rows[0]["failure"]["what"]
     assert run.rows[0]["seed"] != asked_to_declare["seed"]
     assert f"--seed {run.rows[0]['seed']}" in run.out
+
+
+def test_shards_of_two_versions_of_a_problem_differ(kernproof):
+    versions = []
+    for limit in (1, 2):
+        model = f"Model = lambda: torch.nn.Hardtanh(0, {limit})"
+        write({"clip.py": f"import torch\n{model}\nget_inputs = lambda: torch.ones(2)"})
+        forget_files()
+        versions.append(_versions([], ["clip.py"], Limits()))
+    forget_files()
+
+    assert versions[0] != versions[1]
 
 
 def test_an_answer_that_breaks_the_harness_does_not_end_the_run(kernproof):

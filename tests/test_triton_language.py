@@ -11,7 +11,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 from kernproof import _interpreter  # noqa: E402
 from kernproof._backends import Kernel  # noqa: E402
 from kernproof._harness.buffers import Buffers  # noqa: E402
-from kernproof._interpreter import CannotCompile, CannotInterpret, Deadlock, MemoryFault  # noqa: E402
+from kernproof._harness.host import Host, Request  # noqa: E402
+from kernproof._interpreter import CannotCompile, CannotInterpret, Deadlock, MemoryFault, selftest  # noqa: E402
 from kernproof._interpreter.watch import Seen, watch  # noqa: E402
 from kernproof.conformance.specs import parse_line, spec_of  # noqa: E402
 
@@ -262,3 +263,22 @@ def test_the_guards_of_a_case_end_with_its_call():
     clearing[(1,)](reused, 64)
 
     assert not reused[:64].any()
+
+
+def test_a_case_leaves_no_setting_behind():
+    """Not even its time limit, which would end a launch that the next op makes as it loads."""
+    spec, before = spec_of("quant_int8"), dict(vars(watch))
+    host = Host.holding(spec, Kernel(spec.op, spec.op.formula))
+    experiment = {"refill": ("", 0.0), "without_tf32": True, "order": "backwards", "seconds": 1e-9}
+
+    host.call(Request(parse_line("quant_int8:M=1,K=2"), {"x": torch.ones(1, 2)}, 0x7B, **experiment))
+
+    assert vars(watch) == before | {"launched": {}}
+
+
+def test_the_self_test_is_no_part_of_a_case():
+    """It runs within a process's first launch, and its masked load must not be taken for the kernel's."""
+    with watch.using(seconds=1e-9):
+        selftest.run.__wrapped__()
+
+    assert watch.seen == Seen()

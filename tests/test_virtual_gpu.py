@@ -5,8 +5,11 @@ import shlex
 import pytest
 import torch
 
+from kernproof._backends import Declaration, Kernel
+from kernproof._harness.buffers import Buffers
 from kernproof._harness.results import report
 from kernproof._virtual_gpu import calling, tensors
+from kernproof.conformance.specs import spec_of
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="there is a real GPU")
@@ -168,3 +171,19 @@ def test_a_default_float32_dot_is_named_as_tf32(kernproof, candidate):
     checked = kernproof("check", *impl, "--dtype=f32", "--profile=quick")
 
     assert "the float32 tl.dot at mine.py:14 multiplies in tf32" in checked.out
+
+
+def test_a_capture_ends_with_its_call():
+    """Or the next case's `pack`, and the next import, would be told that it still goes on."""
+    spec, told = spec_of("quant_int8"), []
+    kernel = Kernel(
+        spec.op, lambda x: told.append(torch.cuda.is_current_stream_capturing()), Declaration(device="cuda")
+    )
+    buffers = Buffers(spec, kernel, spec.parse(""), arguments := {"x": torch.ones(1, 1)})
+    buffers.load(arguments, poison=0)
+
+    buffers.run(is_capturing=True)
+    with calling(shows_cuda=True):
+        kernel.function(None)
+
+    assert told == [True, False]

@@ -16,7 +16,7 @@ class ApplyPenalties(LogitsSpec):
     op = apply_penalties
     fields = {
         **logits_fields("normal", "masked", "shifted", "zeros", "integers", "tiny", "huge", "nonfinite", "dead_rows"),
-        "P": Size(131072, usual=40),
+        "P": Size(131072, usual=40, works_at_zero=True),
         "T": Size(65537, usual=40),
         "tokens": Choice("anywhere", "edges", "repeated", "same"),
         "padding": Choice("none", "right", "holes"),

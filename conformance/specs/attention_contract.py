@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from kernproof._harness import Case, Choice, Recipe, Spec, bounded, require
 from kernproof._schema import Call, Result
+from kernproof.conformance.specs import kv_caches
 from kernproof.conformance.specs.attention_bound import Bound
 
 LSE = Choice("no", "yes", option="lse", rare=True, telling=("no", "no", "yes"))
@@ -16,6 +17,7 @@ LSE = Choice("no", "yes", option="lse", rare=True, telling=("no", "no", "yes"))
 
 class AttentionSpec(Spec):
     idempotent = True
+    shortening = staticmethod(kv_caches.shortening)
 
     def settle(self, recipe: Recipe) -> Recipe:
         if recipe.values == "subnormal" and recipe.kv_cache_dtype.startswith(("fp8", "int", "nvfp4")):

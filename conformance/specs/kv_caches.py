@@ -1,8 +1,9 @@
 """Caches of every dtype and layout, and block tables, for the specs of the ops that write and read them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -30,6 +31,7 @@ CACHE_FIELDS = {
     "cache_layout": Choice("flash", "split", option="cache_layout", rare=True),
     "scales": Choice("none", "scalar", "power_of_two", "per_head", option="k_scale"),
 }
+DENSE = {"only": {"cache": ["small"]}}
 TABLE_FIELDS = {
     "lengths": Choice("ragged", "equal", "edges", "empty", "close", telling=("ragged", "close", "equal", "edges")),
     "blocks": Choice("shuffled", "ordered", "shared", "same", "nearly_ordered", telling=("shuffled", "same", "shared")),
@@ -37,6 +39,10 @@ TABLE_FIELDS = {
     "stale": Choice("finite", "nan", "huge"),
 }
 """`unused` is what the table holds where nothing is read, and `stale` what the cache holds there."""
+
+
+def shortening(only: Mapping[str, tuple[str, ...]]) -> Literal["each", "together"]:
+    return "together" if only.get("lengths") == ("equal",) else "each"
 
 
 def served_pages(model: Model, workload: Workload) -> list[dict[str, int]]:

@@ -57,6 +57,8 @@ class KvGather(Spec):
         "16x2048x8x128-fp8": f"{_MODEL},kv_cache_dtype=fp8,scales=scalar,to=bf16",
     }
     batched = ("block_table", "seq_lens")
+    without_sparse = caches.DENSE
+    shortening = staticmethod(caches.shortening)
 
     def settle(self, recipe: Recipe) -> Recipe:
         return caches.settle_cache(recipe, caches.table_blocks(recipe))

@@ -65,6 +65,7 @@ class KvWrite(Spec):
         "4096x8x128-int8": f"T=4096,slots=ordered,{_FROM_QKV},kv_cache_dtype=int8_per_token_head",
         "4096x8x128-nvfp4": f"T=4096,slots=ordered,{_FROM_QKV},kv_cache_dtype=nvfp4,scales=scalar",
     }
+    without_sparse = caches.DENSE
     idempotent = True
 
     def settle(self, recipe: Recipe) -> Recipe:

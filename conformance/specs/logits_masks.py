@@ -1,7 +1,7 @@
 """apply_token_bitmask and ban_bad_words."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -83,6 +83,9 @@ class BanBadWords(LogitsSpec):
 
     def shortest(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor | int]:
         return {"lengths": 0}
+
+    def shortening(self, only: Mapping[str, tuple[str, ...]]) -> Literal["each", "never"]:
+        return "never" if only.get("lengths") == ("full",) else "each"
 
     def from_weights(self, rows: int, columns: int, dtype: str) -> str:
         return f"{super().from_weights(rows, columns, dtype)},T=8,W=4,L=3"

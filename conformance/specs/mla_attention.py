@@ -121,6 +121,7 @@ class MlaAttention(AttentionSpec):
         "sparse-4x2048of8192x16": f"B=4,L=8192,H=16,tokens=packed,topk=2048,{_MODEL}",
     }
     batched = ("query", "token_indices", "lse", "block_table", "seq_lens")
+    without_sparse = {"only": {"pool": ["small"]}}
 
     def settle(self, recipe: Recipe) -> Recipe:
         recipe = super().settle(recipe)

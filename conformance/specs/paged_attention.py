@@ -167,6 +167,7 @@ class PagedAttention(AttentionSpec):
         "prefill-256of2048-capped": f"B=1,L=2048,Q=256,phase=prefill,{_MODEL},soft_cap=50",
     }
     batched = ("query", "lse", "block_table", "seq_lens")
+    without_sparse = caches.DENSE
 
     def settle(self, recipe: Recipe) -> Recipe:
         recipe = super().settle(recipe)

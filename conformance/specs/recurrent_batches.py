@@ -45,6 +45,7 @@ class RecurrentSpec(Spec):
     """
 
     batched = ()
+    without_sparse = {"only": {"pool": ["small"]}}
     by_token: tuple[str, ...]
     """The arguments that have a row for each token."""
 

@@ -60,6 +60,7 @@ class RotaryEmbedding(Spec):
         "2048x4096-interleaved": f"T=2048,{_LLAMA},positions=run,interleaved=yes"
     }
     batched = ("positions", "query", "key")
+    without_sparse = {"at_most": {"P": _MOST_FILLED}}
 
     def served(self, model: Model, workload: Workload) -> list[dict[str, Value]]:
         """The query and the key are slices of their product. DeepSeek turns 64 elements of each head."""

@@ -30,7 +30,7 @@ class TokenLogprobs(LogitsSpec):
     op = token_logprobs
     fields = {
         **logits_fields(*VALUES, "faint"),
-        "num_top": Size(1025, usual=8, interpreted=65),
+        "num_top": Size(1025, usual=8, interpreted=65, works_at_zero=True),
         "tokens": Choice("mixed", "anywhere", "edges", "best", "worst"),
         "index": Choice("int64", "int32"),
     }

@@ -53,7 +53,8 @@ def examples(op: str | Op, *, max_elements: int = 2**16, **declared: Any) -> "Se
     """The strategy that `kernproof check` searches with. `declared` are the arguments of `declare`."""
     spec = spec_of(op)
     declaration = Declaration().updated(declared)
-    if "cache" in spec.fields:  # a huge one exists only in guarded memory
-        declaration = declaration.updated({"only": {"cache": ["small"]}})
+    dense = Declaration().updated(spec.without_sparse)
+    at_most = {name: min(most, declaration.at_most.get(name, most)) for name, most in dense.at_most.items()}
+    declaration = declaration.updated({"only": dense.only, "at_most": at_most})
     narrower = Narrower(spec, Support(declaration, frozenset(spec.op.defaults), True, ""))
     return recipes(narrower, max_elements).map(lambda recipe: Example(spec, recipe.but(distinct="all"), declared))

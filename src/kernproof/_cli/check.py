@@ -267,7 +267,9 @@ def _versions(candidates: Sequence[Candidate], ops: Sequence[str], limits: Limit
     """Of the kernels that are not ours, whichever shard checks them."""
     specs = [spec_of(op) for op in ops]
     theirs = [each for each in candidates if not each.is_peer and not is_ours(each.name)]
-    files = [Path(each.source.rpartition(":")[0]) for each in specs if each.source]
+    files = [
+        Path(name) for each in specs if each.source for name in (each.source.rpartition(":")[0], each.reference_code[0])
+    ]
     of_ops = {"the ops' files": digest([each.read_bytes().hex() for each in files if each.is_file()])} if files else {}
     of_kernels = digest([source_hashes(each, specs, limits) for each in theirs]) if theirs else ""
     return {"the kernels' files": of_kernels} | of_ops

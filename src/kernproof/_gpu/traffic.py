@@ -58,7 +58,7 @@ def _counting() -> Iterator[list[int]]:
         return mock.patch.object(InterpreterBuilder, name, counting)
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(watch, "takes_turns", True))
+        stack.enter_context(watch.using(takes_turns=True))
         stack.enter_context(counted("create_masked_load", 0))
         stack.enter_context(counted("create_masked_store", 1))
         yield sizes

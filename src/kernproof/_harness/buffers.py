@@ -89,7 +89,8 @@ class Buffers:
 
     def run(self, is_capturing: bool = False) -> str | None:
         """Returns where the host would have waited for a GPU, if it did and that is being looked for."""
-        with watch.guarding([placed.region for placed in (*self.inputs.values(), *self.outputs)], self.poison):
+        regions = [placed.region for placed in (*self.inputs.values(), *self.outputs)]
+        with watch.using(regions=regions, poison=self.poison):
             with blamed_on_kernel(), poisoned_heap(self.poison):
                 with self.surroundings() as allocations:
                     call = self.bind()

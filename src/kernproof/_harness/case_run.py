@@ -42,7 +42,7 @@ class CaseRun:
     ) -> None:
         if recipe.tensor and weights is None:
             raise UsageError(f"this case takes {recipe.tensor} from a checkpoint: name it with --weights")
-        if "weights" in recipe.settings.values() and not recipe.tensor:
+        if recipe.settings.get("values") == "weights" and not recipe.tensor:
             raise UsageError("a case on real weights needs tensor=NAME")
         self.spec, self.recipe, self.host, self._experiment = spec, recipe, host, experiment
         self._weights = partial(weights.read, recipe.tensor, recipe.row) if weights else None
@@ -95,8 +95,7 @@ class CaseRun:
                     if name not in limited:
                         self._call_and_judge(arguments := arguments.with_few(**{name: value}))
             case "grow":  # new requests take over all rows but the longest
-                must_stay_equal = self.declaration.only.get("lengths") == ("equal",)
-                self._call_and_judge(self._shortened(arguments, 0.03, spares_longest=not must_stay_equal))
+                self._call_and_judge(self._shortened(arguments, 0.03, spares_longest=True))
             case "alternate":
                 self._alternate(arguments, first)
 
@@ -175,11 +174,11 @@ class CaseRun:
         return got
 
     def _shortened(self, arguments: Spread, share: float, spares_longest: bool = False) -> Spread:
-        changes = {}
-        for name, least in self.spec.shortest(arguments.few).items():
+        changes, how = {}, self.spec.shortening(self.declaration.only)
+        for name, least in self.spec.shortest(arguments.few).items() if how != "never" else ():
             lengths = arguments.few[name]
             changes[name] = (lengths * share).to(lengths.dtype).clamp(min=least).minimum(lengths)
-            if spares_longest and len(lengths) > 1:
+            if spares_longest and how == "each" and len(lengths) > 1:
                 changes[name][lengths.argmax()] = lengths.max()
         return arguments.with_few(**changes)
 

@@ -21,6 +21,7 @@ from kernproof._harness.support import Narrower, Support
 _FIRST_BATCH = 48
 _ROOM = 16
 _SWEPT_PER_LONG_CASE = 50
+_SWEPT_PER_CHANGED_WEIGHT = 50
 
 
 @dataclass
@@ -74,6 +75,12 @@ def list_cases(spec: Spec, support: Support, profile: str, seed: int, weights: C
     add(each for each in map(chooser.completed, islice(cheap, effort.served)) if each and is_small(each))
 
     timed = [_under_other_values(chooser, spec.parse(line)) for line in spec.benchmarks.values()]
+    if "weights" in getattr(spec.all_fields["then"], "values", ()):
+        add(
+            each.but(then="weights")
+            for each in _with_most_options(spec, small)[: effort.swept // _SWEPT_PER_CHANGED_WEIGHT]
+        )
+        timed += [each.but(then="weights") for each in sorted(timed, key=spec.cost)[:1]]
     others = [each for each in fixed if not is_small(each)]
     cases.long = [made_cheap(spec, each) for each in fitted(long) if spec.work(each) <= effort.most_work]
     large = fitted([*timed, *others, *map(spec.parse, spec.large)])
@@ -95,6 +102,14 @@ def list_cases(spec: Spec, support: Support, profile: str, seed: int, weights: C
 
 def _caps(spec: Spec, is_interpreted: bool) -> dict[str, int]:
     return {name: size.interpreted for name, size in spec.sizes.items() if size.interpreted and is_interpreted}
+
+
+def _with_most_options(spec: Spec, recipes: Iterable[Recipe]) -> list[Recipe]:
+    """Of those that have a follow-up and several rows in each tensor. A bias or a zero point is a weight too."""
+    options = {name: field for name, field in spec.fields.items() if field.option}
+    sizes = [name for name in spec.sizes if name not in options]
+    fitting = [each for each in recipes if each.then != "nothing" and all(each[name] > 1 for name in sizes)]
+    return sorted(fitting, key=lambda each: sum(each[name] == field.default for name, field in options.items()))
 
 
 def _under_other_values(chooser: Chooser, recipe: Recipe) -> Recipe:

@@ -50,7 +50,7 @@ class Settings:
 
 def check(runner: Runner, spec: Spec, settings: Settings) -> CheckRow:
     op, name = spec.name, runner.candidate.name
-    support = runner.load(spec)
+    support, runner.assumed = runner.load(spec), {}  # a check that ended in an error may have left some
     if isinstance(support, str):
         return CheckRow(op, name, "unsupported", MACHINE_CODE, 0, notes=[support])
     narrower, starts = Narrower(spec, support), runner.starts

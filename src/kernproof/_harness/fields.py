@@ -30,6 +30,8 @@ class Size:
     default: int = 1
     option: str | None = None
     """The option that a value other than `default` needs."""
+    works_at_zero: bool = False
+    """The op still has something to compute, so such a case counts."""
 
     @cached_property
     def edges(self) -> tuple[int, ...]:
@@ -59,7 +61,8 @@ class Choice:
         Large cases are few, so they take the `telling` values in turn: those that are served and hide no fault.
         """
         self.values = values
-        self.drawn = tuple(value for value in values if value != "weights")  # only a checkpoint brings that one
+        self.drawn = tuple(value for value in values if value != "weights")
+        """A checkpoint's values, and the follow-up of that name, get cases of their own."""
         self.default = values[0]
         self.option = option
         self.rare = rare

@@ -1,5 +1,7 @@
 """The candidate's side of a check: it places arguments and calls. It builds no case and knows no right answer."""
 
+import math
+import time
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -61,15 +63,16 @@ class Host:
         self.specs: dict[str, Spec] = {}
         self.loaded: dict[str, Loaded] = {}
         self._float_mode = odd_float_mode()
-        self._may_guard = True
-        watch.launched = {}  # a fork inherits those of another kernel
+        self._unguarded: set[str] = set()
+        """The ops whose kernels cannot run with guards behind their own allocations."""
+        watch.launched, watch.seen = {}, Seen()  # a fork inherits those of another kernel
         self._lines = defaultdict[str, Lines](Lines)
 
     @classmethod
     def holding(cls, spec: Spec, kernel: Kernel) -> Self:
         """For a kernel that is trusted to run in this process."""
         host = cls(Candidate(spec.name, lambda op: Loaded(kernel)))
-        host.specs[spec.name], host.loaded[spec.name] = spec, Loaded(kernel)
+        host.load(spec)
         return host
 
     def load(self, spec: Spec) -> Support | str:
@@ -87,9 +90,8 @@ class Host:
     def call(self, request: Request) -> Outputs:
         overwritten = self.buffers.watch_results() if request.watches_results else list
         is_same_memory = self.fill(request)
-        watch.order, watch.seen.race = request.order, None
-        watch.case = request.recipe
-        try:
+        watch.seen.race = None
+        with watch.using(order=request.order, case=request.recipe, **self._of_the_case):
             if request.after_matmul:
                 _multiply_with_torch()
             if request.on_new_thread:
@@ -98,8 +100,6 @@ class Host:
                     pool.submit(copy_context().run, self._run, on_thread).result()
             else:
                 self._run(request)
-        finally:
-            watch.order, watch.case = "forwards", None
         return self.collect()._replace(overwritten=overwritten() if is_same_memory else (), race=watch.seen.race)
 
     def launches(self, request: Request) -> dict[str, Any]:
@@ -127,18 +127,19 @@ class Host:
         return found or set()
 
     def _run(self, request: Request) -> None:
-        is_followed = not is_ours(self.candidate.name)
-        self.buffers.guards_allocations = is_followed and self._may_guard
+        op, is_followed = request.recipe.op, not is_ours(self.candidate.name)
+        self.buffers.guards_allocations = is_followed and op not in self._unguarded
         with (
             _threads(request.threads),
-            self._lines[request.recipe.op].followed(watch.seen.branches) if is_followed else nullcontext(),
+            self._lines[op].followed(watch.seen.branches) if is_followed else nullcontext(),
         ):
             try:
                 return self._run_as_served(request)
             except Failed as failure:  # torch.compile cannot trace every function through the guards
-                if not self._may_guard or not type(failure.__context__).__module__.startswith("torch._dynamo"):
+                if op in self._unguarded or not type(failure.__context__).__module__.startswith("torch._dynamo"):
                     raise
-            self._may_guard = self.buffers.guards_allocations = False
+            self._unguarded.add(op)
+            self.buffers.guards_allocations = False
             self.buffers.load(self._arguments, request.poison)
             return self._run_as_served(request)
 
@@ -168,8 +169,8 @@ class Host:
         """Says whether the tensors lie where those of the request before did."""
         if request.is_first:
             self.release()
-            watch.refill, watch.without_tf32, watch.seen = request.refill, request.without_tf32, Seen()
-            watch.allow(request.seconds)
+            watch.seen, limit = Seen(), {"started": time.process_time(), "seconds": request.seconds or math.inf}
+            self._of_the_case = {"refill": request.refill, "without_tf32": request.without_tf32, **limit}
         arguments = self._arguments if request.arguments is None else request.arguments
         loose = self.specs[request.recipe.op].other_options(arguments)
         is_same_memory = not request.is_first and _geometry(arguments, loose) == _geometry(self._arguments, loose)

@@ -66,7 +66,7 @@ class Shrinker:
         choices = {name: field for name, field in self.spec.all_fields.items() if isinstance(field, Choice)}
         yield self.recipe.but(**{name: choices[name].default for name in (*self.spec.layouts, "then")})
         for name, field in choices.items():
-            if self.recipe[name] == "weights":
+            if (name, self.recipe[name]) == ("values", "weights"):
                 yield self.recipe.but(**{name: field.default}, tensor="", row=0)
             elif self.recipe[name] != field.default and not (name == "distinct" and self._is_large):
                 yield self.recipe.but(**{name: field.default})

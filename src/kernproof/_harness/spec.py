@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, cached_property
 from inspect import cleandoc
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -42,7 +42,7 @@ FOLLOW_UPS = {
 }
 """What can follow a case's first call, and what it means if a failure needs it."""
 
-_TELLING_FOLLOW_UPS = ("refill", "grow", "weights", "row", "again", *["nothing"] * 5)
+_TELLING_FOLLOW_UPS = ("refill", "grow", "row", "again", *["nothing"] * 5)
 _CALLS = {"nothing": 1, "threads": 3, "grow": 4, "weights": 3, "row": 3, "alternate": 3}
 _MAX_WORK = 2**31
 _WORK_OF_A_LOOP = 6000
@@ -88,10 +88,14 @@ class Spec:
     """By a short name, which benchmark history is kept under."""
     batched: tuple[str, ...]
     """The arguments whose first axis is the batch, if each row's result is its own."""
+    without_sparse: Mapping[str, Any] = {}
+    """The arguments of `declare` under which no case has a `Sparse` tensor, which exists only in guarded memory."""
     source = ""
     """What `--op` finds it by, unless that is its name."""
     notes: Sequence[str] = ()
     """What each of its verdicts must say."""
+    may_rearrange = True
+    """A call stays valid when the rows of a batch or of a weight are repeated or moved."""
     idempotent = False
     """A second call does the same work and changes nothing, so a benchmark need not restore what it mutates."""
 
@@ -187,13 +191,17 @@ class Spec:
 
     def axes(self, recipe: Recipe) -> dict[str, Axis]:
         """By size, the axes along which rows may be repeated or exchanged. By default, the batch."""
-        if not self.rows_are_independent(recipe) or not (size := self.batch_size):
+        if not self.may_rearrange or not (size := self.batch_size) or not self.rows_are_independent(recipe):
             return {}
         return {size: Axis(dict.fromkeys((*self.batched, *self.op.results), 0))}
 
     def shortest(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor | int]:
         """The arguments that hold sequences' lengths, each with the least that it could hold instead."""
         return {}
+
+    def shortening(self, only: Mapping[str, tuple[str, ...]]) -> Literal["each", "together", "never"]:
+        """How those lengths may shrink, for a kernel that declares `only`."""
+        return "each"
 
     def other_options(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Other values of options that were given, under which the same tensors make a valid call with equal shapes."""
@@ -275,7 +283,7 @@ class Spec:
         layouts = {name: Choice(*LAYOUTS, *(["absent"] if of == "out" else [])) for name, of in self.layouts.items()}
         labels = {"seed": Label(0), "tensor": Label(""), "row": Label(0)}
         then = [name for name in FOLLOW_UPS if name != "grow" or type(self).shortest is not Spec.shortest]
-        then = [name for name in then if name != "weights" or self.op.weights]
+        then = [name for name in then if name != "weights" or (self.op.weights and self.may_rearrange)]
         then = [name for name in then if name != "options" or type(self).other_options is not Spec.other_options]
         ways = {
             "then": Choice(*then, telling=[name for name in _TELLING_FOLLOW_UPS if name in then]),

@@ -12,8 +12,6 @@ from kernproof._harness.results import CheckRow
 from kernproof._harness.runner import Runner
 from kernproof._harness.support import Narrower
 
-_LEAVE_WORK_AT_ZERO = ("P", "num_top")  # penalties without a prompt, and a token's own logprob without others
-
 
 class Decided(Exception):
     """The row is final, and no further case would change it."""
@@ -89,7 +87,7 @@ class Tally:
             row.smallest_bias = math.ceil(1e4 / sharpness) / 1e4
 
     def _is_empty(self, recipe: Recipe) -> bool:
-        return any(name not in _LEAVE_WORK_AT_ZERO for name in self.spec.empty_sizes(recipe))
+        return any(not self.spec.sizes[name].works_at_zero for name in self.spec.empty_sizes(recipe))
 
     def _was_too_slow(self, recipe: Recipe) -> bool:
         finding = self.tried[recipe]

@@ -55,8 +55,5 @@ def enable() -> None:
 def without_kernels() -> Iterator[list[Planned]]:
     """Launches are listed and not run, so their tensors' memory is never touched."""
     enable()
-    watch.planned = planned = list[Planned]()
-    try:
+    with watch.using(planned=(planned := list[Planned]())):
         yield planned
-    finally:
-        watch.planned = None

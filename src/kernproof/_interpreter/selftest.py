@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kernproof._interpreter.watch import CannotInterpret, MemoryFault
+from kernproof._interpreter.watch import CannotInterpret, MemoryFault, Watch, watch
 
 
 @triton.jit
@@ -25,6 +25,12 @@ def _probe(x: tl.tensor, results: tl.tensor) -> None:
 
 @cache
 def run() -> None:
+    """It runs within a process's first launch, and is no part of that case."""
+    with watch.using(**vars(Watch())):
+        _test()
+
+
+def _test() -> None:
     bfloat16 = 1.96875 + 2**-7
     x = torch.full((16,), 1.975, dtype=torch.float32, device="cpu")
     results = x.new_zeros(6, 16)

@@ -82,6 +82,8 @@ class Seen:
 
 @dataclass
 class Watch:
+    """The process has one. Its settings change only through `using`, so that none outlasts its call."""
+
     seen: Seen = field(default_factory=Seen)
     regions: list[Region] = field(default_factory=list)
     """The harness's tensors. Any other tensor may be used up to the ends of its storage."""
@@ -101,28 +103,25 @@ class Watch:
     launched: dict[Any, Launched] = field(default_factory=dict)
     progress: tuple[float, float] = (0.0, 0.0)
     """When the current launch began, and the share of its programs that have run."""
-    _started: float = 0.0
-    _allowed: float = math.inf
+    started: float = 0.0
+    seconds: float = math.inf
+    """The processor time at which the case began, and how much it may take."""
 
     @contextmanager
-    def guarding(self, regions: list[Region], poison: int) -> Iterator[None]:
-        """For one call only: once a tensor is freed, another may get its address."""
-        before = self.regions, self.poison
-        self.regions, self.poison = regions, poison
+    def using(self, **settings: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in settings}
+        vars(self).update(settings)
         try:
             yield
         finally:
-            self.regions, self.poison = before
-
-    def allow(self, seconds: float | None) -> None:
-        self._started, self._allowed = time.process_time(), seconds or math.inf
+            vars(self).update(before)
 
     def keep_time(self) -> None:
         now, (began, share) = time.process_time(), self.progress
-        needed = now - self._started
+        needed = now - self.started
         if share and now - began > _SECONDS_TO_EXTRAPOLATE:
             needed += (now - began) * (0.5 / share - 1) * (share < 0.5)  # too little rather than too much
-        if needed > self._allowed:
+        if needed > self.seconds:
             self.seen.needed = needed * (2 if share else 4)
             raise OutOfTime
 

@@ -18,9 +18,11 @@ from kernproof._harness.draw import Draw
 from kernproof._harness.finding import Failed
 from kernproof._harness.recipe import Recipe
 from kernproof._harness.spec import Case, Spec, Traffic
+from kernproof._harness.spreading import Axis
 from kernproof._plain import cases
 from kernproof._plain.bounds import admits, bound_of, by_name, carried, planted_faults
 from kernproof._plain.reference import PlainOp, blamed_on, fresh, outputs_of, shape_depends_on_values
+from kernproof._plain.rows import works_row_by_row
 from kernproof._schema import FLOATS, Call, Op, Result
 
 FIRST_PROBE_SEED = 10000  # drawn cases have lower ones
@@ -45,6 +47,9 @@ class PlainSpec(Spec):
             self.fields = cases.fields(op)
         super().__init__(op)
         self.source = reference_to(op.formula)
+        # The user's own inputs may have to be sorted, distinct or triangular.
+        self.may_rearrange = not op.inputs and type(self).build is PlainSpec.build
+        self._row_by_row: dict[Recipe, bool] = {}
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
         op, plain = self.op, cases.drawn_as(self._with_every_setting(recipe))
@@ -136,6 +141,21 @@ class PlainSpec(Spec):
         wider = {(torch.float32, dtype) for dtype in FLOATS} | {(torch.int32, torch.int64)}
         pairs = zip(results, wanted, strict=True)
         return [each.to(kind.dtype) if (each.dtype, kind.dtype) in wider else each for each, kind in pairs]
+
+    def rows_are_independent(self, recipe: Recipe) -> bool:
+        """A softmax over the batch has the same shapes as one over each row, and an option may choose between them."""
+        choices = {name: recipe[name] for name in self.fields.keys() - {*self.sizes, "dtype", "values"}}
+        if not self.batched:
+            return False
+        if (probe := self.settle(self.small.but(**choices))) not in self._row_by_row:
+            arguments, others = (self.build(probe, Draw(seed)) for seed in (0, 1))
+            self._row_by_row[probe] = works_row_by_row(self.op, self.batched, arguments, others)
+        return self._row_by_row[probe]
+
+    def axes(self, recipe: Recipe) -> dict[str, Axis]:
+        """Only a batch that may have any size, and that is no other axis too."""
+        uses = sum(cases.axes_of(self.op, name).count(self.batch_size or "") for name in self.op.tensors)
+        return super().axes(recipe) if uses == len(self.batched) and self.batch_size not in self.op.sizes else {}
 
     def work(self, recipe: Recipe) -> int:
         return int(self._growth[0].at(recipe) / _STEPS_OF_A_JUDGE) + 1

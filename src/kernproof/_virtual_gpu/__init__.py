@@ -39,6 +39,6 @@ def calling(shows_cuda: bool) -> Iterator[None]:
         if "torch._dynamo" in sys.modules:  # which would compile for the GPU, or trace the tracker
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(plugged_in() if shows_cuda else tensors.Tracker(shows_cuda=False))
-        stack.callback(setattr, tensors.host, "needs_device_tensors", False)
+        stack.callback(vars(tensors.host).update, needs_device_tensors=False, is_capturing=False)
         tensors.host.needs_device_tensors = shows_cuda
         yield
