@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from kernproof._bound import Carry, NoRule, Undecided, are_right_choices
 from kernproof._harness import Draw, Violation, bounded
 from kernproof.conformance.specs import attention_bound, logits_softmax, lora_contract, moe_bound, parse_line, spec_of
-from kernproof.conformance.specs.product_contract import F32, float_product
+from kernproof.conformance.specs.product_contract import float_product
+from kernproof.conformance.specs.roundings import F32
 
 ROWS = torch.arange(8)
 

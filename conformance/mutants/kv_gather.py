@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernproof._integers import ceil_div
 from kernproof.conformance.mutants import right, slips, wrong
 from kernproof.reference.formats import E4M3FN, E5M2, INT4, UINT4B8, Format
 from kernproof.reference.formulas.kv_cache.pages import Pages
@@ -22,7 +23,7 @@ def _block_by_block(cache: Tensor, table: Tensor, lengths: Tensor, fault: str) -
     make = cache.new_empty if fault == "leaves_the_padding_unwritten" else cache.new_zeros
     out = make(len(table), table.shape[1], *cache.shape[1:])
     for row, (blocks, length) in enumerate(zip(table.tolist(), lengths.tolist(), strict=True)):
-        count = length // size if fault == "drops_the_last_partial_block" else -(-length // size)
+        count = length // size if fault == "drops_the_last_partial_block" else ceil_div(length, size)
         if fault == "reads_a_block_of_an_empty_sequence" and blocks:
             length, count = max(length, 1), max(count, 1)
         for column, block in enumerate(blocks[:count]):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from kernproof._backends import declare
+from kernproof._integers import ceil_div, round_up
 from kernproof.conformance.mutants import right, slips, wrong
 from kernproof.reference.formulas.kv_cache.pages import Pages
 
@@ -57,7 +58,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor, scale: f
 
 def _tokens(first: int, length: int, size: int, fault: str) -> Tensor:
     first = first // size * size if fault == "reads_stale_values_before_the_window" else first
-    end = -(-length // size) * size if fault == "reads_stale_values_past_the_end" else length
+    end = round_up(length, size) if fault == "reads_stale_values_past_the_end" else length
     tokens = torch.arange(first, end)[: 32768 if fault == "at_most_32768_tokens" else None]
     return tokens[tokens != 511] if fault == "drops_the_end_of_a_partition" and length > 512 else tokens
 
@@ -141,7 +142,7 @@ def _decoder(attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Callable[...
         output, (size, heads) = torch.zeros_like(query), key_cache.shape[1:3]
         for row, length in enumerate(lengths.tolist()):
             if length:
-                blocks = table[row, : -(-length // size)]
+                blocks = table[row, : ceil_div(length, size)]
                 key, value = (each[blocks].flatten(0, 1)[:length].transpose(0, 1) for each in (key_cache, value_cache))
                 output[row] = attend(query[row].unflatten(0, (heads, -1)), key, value).flatten(0, 1)
         return output

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kernproof._backends import declare
+from kernproof._integers import ceil_div
 from kernproof.conformance.mutants import right, slips, wrong
 
 FP8 = torch.float8_e4m3fn
@@ -34,7 +35,7 @@ def mx_exponents(amax: Tensor, format: str, rule: str) -> Tensor:
 
 def tile_places(rows: int, columns: int) -> Tensor:
     row, column = torch.arange(rows)[:, None], torch.arange(columns)
-    return (row // 128 * -(-columns // 4) + column // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+    return (row // 128 * ceil_div(columns, 4) + column // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
 
 
 @dataclass(frozen=True)

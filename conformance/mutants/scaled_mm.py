@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kernproof._backends import declare
+from kernproof._integers import ceil_div
 from kernproof.conformance.mutants import right, slips, wrong
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
@@ -137,7 +138,7 @@ def _fp8(matmul: Matmul = whole, fault: str = "") -> Callable[..., Tensor]:
         bias: Tensor | None = None,
         out_dtype: torch.dtype = torch.bfloat16,
     ) -> Tensor:
-        size, blocks = group_size or a.shape[1], -(-len(b) // group_rows)
+        size, blocks = group_size or a.shape[1], ceil_div(len(b), group_rows)
         groups, block = a.shape[1] // size, torch.arange(len(b)) // group_rows
         if fault == "short_last_block_takes_the_scale_before":
             block = block.clamp(max=max(len(b) // group_rows - 1, 0))

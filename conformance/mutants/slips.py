@@ -2,6 +2,7 @@
 
 import torch
 
+from kernproof._integers import round_up
 from kernproof._schema.overlap import byte_span
 
 
@@ -27,7 +28,7 @@ def past_the_end(tensor: torch.Tensor, count: int) -> torch.Tensor:
 
 def widened(matrix: torch.Tensor, multiple: int) -> torch.Tensor:
     """Rows as an unmasked vector loop sees them."""
-    return matrix.as_strided((matrix.shape[0], -(-matrix.shape[1] // multiple) * multiple), matrix.stride())
+    return matrix.as_strided((matrix.shape[0], round_up(matrix.shape[1], multiple)), matrix.stride())
 
 
 def row_by_32_bit_offset(tensor: torch.Tensor, row: int) -> torch.Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kernproof._backends import declare
+from kernproof._integers import ceil_div
 from kernproof.conformance.peers import gpu_peer, translated
 from kernproof.conformance.peers.libraries import vllm_cuda, vllm_module
 from kernproof.reference.formulas.quant.products import dequantized_int4
@@ -97,7 +98,7 @@ def cutlass_fp8() -> Candidate:
     def translate(given: Arguments) -> Arguments:
         """In blocks, it reads the scales of a down their columns, as vLLM's quantizer can write them."""
         (M, K), N, size = given["a"].shape, len(given["b"]), given["group_size"] or given["a"].shape[1]
-        scale_b = given["scale_b"].expand(-(-N // given["group_rows"]), K // size)
+        scale_b = given["scale_b"].expand(ceil_div(N, given["group_rows"]), K // size)
         if given["group_size"] is None:
             return given | {"scale_b": scale_b.repeat_interleave(given["group_rows"], 0)[:N].contiguous()}
         if given["group_rows"] != size:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from kernproof._backends import declare
+from kernproof._integers import ceil_div
 from kernproof.conformance.peers import peer, translated
 from kernproof.conformance.peers.libraries import vllm_cpp, vllm_module
 from kernproof.reference.kv_cache import kv_gather
@@ -192,7 +193,7 @@ def sglang_attention() -> Callable[..., Any]:
         batch, options = (slots, torch.arange(len(table)), lengths), (query.shape[2] ** -0.5, 0.0, False, 0, None, None)
         call: tuple[Any, ...]
         if values["query_start_loc"] is None:
-            splits = -(-torch.get_num_threads() // max(len(table), 1))
+            splits = ceil_div(torch.get_num_threads(), max(len(table), 1))
             partial_sums = torch.empty(*query.shape[:2], splits, query.shape[2] + 1)
             call = ops.decode_attention_cpu, (key, value), (None, None, None, partial_sums, *batch, *options)
         else:
@@ -229,7 +230,7 @@ def vllm_triton_attention() -> Callable[..., Any]:
         segments = (most_split, 16, sums, *sums.new_empty(2, *sums.shape[:3]))
         starts = _starts(values)
         return values | {
-            "block_table": pad(table, (0, -(-128 // size))),
+            "block_table": pad(table, (0, ceil_div(128, size))),
             "seq_lens": (values["seq_lens"], table.shape[1] * size, segments),
             "query_start_loc": (starts, max(starts.diff().tolist(), default=0)),
         }

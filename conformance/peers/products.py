@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kernproof._backends import declare
+from kernproof._integers import ceil_div
 from kernproof.conformance.peers import peer, translated
 from kernproof.conformance.peers.libraries import vllm_cpp, vllm_module
 from kernproof.reference.formulas.quant.products import dequantized_fp8, dequantized_int4
@@ -116,7 +117,7 @@ def sglang_fp8() -> Callable[..., Any]:
 
     def translate(given: Arguments) -> Arguments:
         (N, K), scales, in_blocks = given["b"].shape, given["scale_b"], given["group_size"] is not None
-        scale_b = (scales, None) if in_blocks else (torch.ones(-(-N // 128), K // 128), scales.reshape(1, -1))
+        scale_b = (scales, None) if in_blocks else (torch.ones(ceil_div(N, 128), K // 128), scales.reshape(1, -1))
         return given | {"b": kernels.convert_weight_packed(given["b"]), "scale_b": scale_b}
 
     only = {"group_size": ["row", 128], "group_rows": [1, 128], "format_a": ["e4m3fn"], "format_b": ["same"]}

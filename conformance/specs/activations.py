@@ -22,15 +22,14 @@ from kernproof._harness import (
 )
 from kernproof._harness.fields import Field, Value
 from kernproof._schema import Call, Result
-from kernproof.conformance.specs.near import TINY, Near
-from kernproof.conformance.specs.product_contract import F32
+from kernproof.conformance.specs.near import Near
+from kernproof.conformance.specs.roundings import F32, TINY
 from kernproof.conformance.specs.row_results import (
     QUANT_FIELDS,
     check_floats,
     check_quantized,
     quant_options,
     with_flat_scales_raised,
-    with_multiple,
 )
 from kernproof.reference.formulas.decoder.activations import (
     ACTIVATIONS,
@@ -118,7 +117,7 @@ class ActAndMulQuant(Gated):
     }
 
     def settle(self, recipe: Recipe) -> Recipe:
-        return with_multiple(recipe, "N", "group_size")
+        return recipe.rounded_up(N=recipe.group_size)
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
         return super().build(recipe, draw) | quant_options(recipe)

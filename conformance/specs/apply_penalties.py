@@ -6,7 +6,7 @@ import torch
 
 from kernproof._harness import Case, Choice, Draw, Recipe, Size, Traffic, Violation, bounded, require
 from kernproof.conformance.specs.logits_rows import ONE_ROW, LogitsSpec, draw_logits, logits_fields, on_full_batch
-from kernproof.conformance.specs.logits_softmax import U
+from kernproof.conformance.specs.roundings import F32
 from kernproof.reference.formulas.logits.penalties import apply_penalties, count_tokens
 
 
@@ -78,8 +78,8 @@ class ApplyPenalties(LogitsSpec):
         x, n = given.logits[row, token].double(), counts[row, token].double()
         scaled = torch.where(x > 0, x / given.repetition[row], x * given.repetition[row])
         frequency, presence = n * given.frequency[row], (n > 0) * given.presence[row].double()
-        # In float32: an approximate quotient (4 U), the two subtractions, and a product or an addition per occurrence.
-        error = (6 + n) * U * (scaled.abs() + frequency.abs() + presence.abs()) + 2.0**-149
+        # In float32: an approximate quotient (4 roundings), two subtractions, a product or a sum per occurrence.
+        error = (6 + n) * F32 * (scaled.abs() + frequency.abs() + presence.abs()) + 2.0**-149
         if case.recipe.values == "integers" and case.recipe.penalties == "dyadic":
             error = error * (frequency.abs() >= 2**22)  # below that every sum is exact in any order
         true = scaled - frequency - presence

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
 
 from kernproof._harness import Case, Choice, Recipe, Spec, bounded, require
 from kernproof._schema import Call, Result
@@ -46,13 +45,6 @@ class AttentionSpec(Spec):
 
     def loops(self, recipe: Recipe) -> int:
         return recipe.B
-
-
-def padded(recipe: Recipe, rows: torch.Tensor, filler: float) -> torch.Tensor:
-    """As an engine pads a batch to the size of a graph."""
-    if recipe.padding == "none":
-        return rows
-    return pad(rows, (*[0] * (2 * rows.ndim - 1), 8 - len(rows) % 8), value=filler)
 
 
 def unwritten_lse(recipe: Recipe, query: torch.Tensor) -> torch.Tensor | None:

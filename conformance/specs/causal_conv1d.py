@@ -7,9 +7,9 @@ from torch.nn.functional import silu
 
 from kernproof._harness import Case, Choice, Draw, FloatType, Model, Recipe, Size, Traffic, Workload, bounded, require
 from kernproof.conformance.specs.recurrent_batches import BATCH_FIELDS, RecurrentSpec, batches_at_scale, served_batch
+from kernproof.conformance.specs.roundings import F32
 from kernproof.reference.formulas.recurrent import causal_conv1d
 
-_U = 2.0**-24
 _LAYER = "W=4,dtype=bf16,activation=silu"
 
 
@@ -109,14 +109,14 @@ class CausalConv1d(RecurrentSpec):
             term = inputs[places + tap].mul_(weight)
             sums += term
             sizes += term.abs_()
-        error = sizes * ((width + 2) * _U) + width * 2.0**-126
+        error = sizes * ((width + 2) * F32) + width * 2.0**-126
         if case.conventions["products"] == "input":
             error += limits.eps / 2 * (sizes + width * limits.tiny)
         if given.activation == "silu":
             if case.conventions["preactivation"] == "input":
                 error += limits.eps / 2 * (sums.abs() + error + limits.tiny)
             # Its slope is at most 1.1. Far below zero exp(-x) has the error of its argument, and then overflows.
-            relative, sums = _U * (20 - 2 * sums.clamp(max=0)), silu(sums)
+            relative, sums = F32 * (20 - 2 * sums.clamp(max=0)), silu(sums)
             error = 1.1 * error + relative * sums.abs() + 2.0**-119
         true, allowed = torch.zeros(2, *given.x.shape, dtype=torch.float64)
         true[rows], allowed[rows] = sums, error

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-U = 2.0**-24
-_EXP = 8 * U
+from kernproof.conformance.specs.roundings import EXP, F32
+
 _BLOCK = 64
 """Tokens that are worked out at once. A mass reaches back to the start of the block before."""
 
@@ -65,10 +65,10 @@ def true_and_error(
             length = bk.norm(dim=3, keepdim=True)
             written = between @ (length * updates.abs())
             masses = since_start * mass[group] + written
-            terms = counts[group].clamp(max=2 * _BLOCK)[:, None, None, None] * U
-            dot = (k.shape[2] + 8) * U + terms + precision.relative
+            terms = counts[group].clamp(max=2 * _BLOCK)[:, None, None, None] * F32
+            dot = (k.shape[2] + 8) * F32 + terms + precision.relative
             # exp, and a cumulative sum of g; adding the update to the state; and the error of the update itself.
-            of_decay = (2 * _EXP + 8 * U * (lost[group] - logs)) * is_token[:, None, :, None]
+            of_decay = (2 * EXP + 8 * F32 * (lost[group] - logs)) * is_token[:, None, :, None]
             own = masses * (of_decay + terms * (bb != 0)) + bb * length * dot * (bv.abs() + length * masses)
             errors = since_start * error[group] + between @ (own + precision.absolute * (1 + masses))
             allowed = bq.norm(dim=3, keepdim=True) * (errors + dot * masses) + precision.absolute

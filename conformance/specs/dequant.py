@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from kernproof._harness import Case, Choice, Draw, Recipe, Size, Spec, Traffic, bounded, unit_roundoff
+from kernproof._integers import ceil_div
 from kernproof.conformance.specs.quant_blocks import low_nibble_first
-from kernproof.conformance.specs.quant_groups import SERVED_GROUPS, with_width_multiple
+from kernproof.conformance.specs.quant_groups import SERVED_GROUPS
 from kernproof.conformance.specs.quant_values import GLOBAL_SCALES
 from kernproof.reference.formats import E4M3FN, E8M0, FloatFormat, Format, IntFormat, decode
 from kernproof.reference.formulas.quant.dequantize import dequant, exact_values
@@ -56,10 +57,10 @@ class Dequant(Spec):
         if not isinstance(scheme.codes, IntFormat):
             recipe = recipe.but(zero_points="none")
         if scheme.block:
-            return with_width_multiple(recipe.but(group_size="row", group_rows=1), scheme.block)
+            return recipe.but(group_size="row", group_rows=1).rounded_up(K=scheme.block)
         size = recipe.group_size if isinstance(recipe.group_size, int) else 1
         recipe = recipe.but(scale_layout="linear", group_rows=1 if recipe.group_size == "tensor" else recipe.group_rows)
-        return with_width_multiple(recipe, size * (scheme.codes_per_byte if size % 2 else 1))
+        return recipe.rounded_up(K=size * (scheme.codes_per_byte if size % 2 else 1))
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
         scheme = SCHEMES[recipe.format]
@@ -114,7 +115,7 @@ def _scales(recipe: Recipe, draw: Draw) -> torch.Tensor:
     scheme, extremes = SCHEMES[recipe.format], recipe.values == "extremes"
     if not scheme.block:
         across = recipe.K // recipe.group_size if isinstance(recipe.group_size, int) else 1
-        shape = (1, 1) if recipe.group_size == "tensor" else (-(-recipe.M // recipe.group_rows), across)
+        shape = (1, 1) if recipe.group_size == "tensor" else (ceil_div(recipe.M, recipe.group_rows), across)
         scales = _positive(draw, shape, extremes)
         return scales.masked_fill(draw.chance(0.1 * (recipe.values == "nonfinite"), shape), torch.nan)
     shape = (recipe.M, recipe.K // scheme.block)

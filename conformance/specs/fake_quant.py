@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernproof._harness import Case, Choice, Draw, Recipe, Spec, Traffic, Violation, require, unit_roundoff
+from kernproof._harness import Case, Choice, Draw, Recipe, Spec, Traffic, Violation, require
 from kernproof._schema import Call
 from kernproof.conformance.specs.quant_asymmetric import RANGE_ULPS, possible_zero_points, true_range_scales
 from kernproof.conformance.specs.quant_blocks import BLOCK_VALUES, GLOBAL_FITS, possible_nvfp4_scales
@@ -24,9 +24,9 @@ from kernproof.conformance.specs.quant_groups import (
     asymmetric_arguments,
     settle_groups,
     symmetric_arguments,
-    with_width_multiple,
 )
 from kernproof.conformance.specs.quant_values import mx_input, nvfp4_input
+from kernproof.conformance.specs.roundings import F32
 from kernproof.reference.formats import E2M1, E4M3FN, E8M0, INT8, FloatFormat, Format, decode
 from kernproof.reference.formulas.quant.blocks import SCALE_RULES, mx_scales
 from kernproof.reference.formulas.quant.fake import SHIFTED, fake_quant
@@ -34,10 +34,9 @@ from kernproof.reference.formulas.quant.groups import Groups
 from kernproof.reference.formulas.quant.schemes import MX_SCHEMES, SCHEMES
 from kernproof.reference.formulas.quant.symmetric import SMALLEST_SCALE
 
-_U = unit_roundoff(torch.float32)
-_SCALE_ERROR = 5 * _U
+_SCALE_ERROR = 5 * F32
 """2 ulp from the rounded quotient, which is itself off by u."""
-_PRODUCT_ERROR = 3 * _U
+_PRODUCT_ERROR = 3 * F32
 """code * scale, or code over a rounded reciprocal, where the scale may be a rounded product of two."""
 
 
@@ -103,7 +102,7 @@ class FakeQuant(Spec):
             ("scale_rule", is_mx),
         ):
             recipe = recipe if applies else recipe.but(**{name: self.fields[name].default})
-        return with_width_multiple(recipe, block) if block else settle_groups(recipe)
+        return recipe.rounded_up(K=block) if block else settle_groups(recipe)
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
         options = self.options(recipe, "format", "scale_rule")
@@ -181,7 +180,7 @@ def _grids(given: Call, x: torch.Tensor, to: Format, conventions: Mapping[str, A
         return [Grid(given.scale.double(), no_error, given.zero_point)]
     if given.asymmetric:
         low, high, to = x.amin(2).clamp(max=0), x.amax(2).clamp(min=0), SHIFTED[given.format]
-        steps, error = true_range_scales(low, high, to, conventions), (2 * RANGE_ULPS + 1) * _U
+        steps, error = true_range_scales(low, high, to, conventions), (2 * RANGE_ULPS + 1) * F32
         zero_points = possible_zero_points(low, steps, to, MIDPOINT_SLACK + error)
         return [Grid(steps, no_error + error, each) for each in zero_points]
     divisor = conventions["int8_divisor"] if given.format == "int8" else to.max

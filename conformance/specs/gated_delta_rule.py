@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from kernproof._harness import Case, Choice, Draw, FloatType, Model, Recipe, Size, Traffic, Workload, bounded
-from kernproof.conformance.specs.delta_rule_bound import Precision, U, true_and_error
+from kernproof.conformance.specs.delta_rule_bound import Precision, true_and_error
 from kernproof.conformance.specs.recurrent_batches import BATCH_FIELDS, RecurrentSpec, batches_at_scale, served_batch
+from kernproof.conformance.specs.roundings import F32, TF32
 from kernproof.reference.formulas.recurrent import as_heads, gated_delta_rule
 
 _HEADS = "group=2,K=128,V=128,dtype=bf16"
 _SCALES = {"default": None, "one": 1.0, "small": 0.03, "zero": 0.0}
 _RATES = {"mixed": [0.02, 0.1, 0.3, 0.3, 1.0], "fast": [0.5, 2.0], "slow": [2e-4, 1e-3], "none": [0.0], "spikes": [0.1]}
-_TF32 = 2.0**-10
 _ROUNDED_FACTORS = 8
 """On the way to an update: k twice, beta * k or v, the inverse, their product, the state, and the update twice."""
 _LARGEST_WHOLE = 4
@@ -142,17 +142,17 @@ class GatedDeltaRule(RecurrentSpec):
         heads, width, limits = given.v.shape[1], given.q.shape[2], torch.finfo(given.q.dtype)
         scale = width**-0.5 if given.scale is None else given.scale
         is_narrow = case.conventions["intermediates"] == "input"
-        rounding = is_narrow * (_TF32 if given.q.dtype == torch.float32 else limits.eps / 2)
+        rounding = is_narrow * (TF32 if given.q.dtype == torch.float32 else limits.eps / 2)
         precision = Precision(
-            _ROUNDED_FACTORS * rounding + given.normalize * (width + 16) * U,
+            _ROUNDED_FACTORS * rounding + given.normalize * (width + 16) * F32,
             (width + 128) * max(is_narrow * limits.tiny * limits.eps, 2.0**-126),
         )
         q, k = (as_heads(each, heads, given.normalize) for each in (given.q, given.k))
         rest = (each.double() for each in (given.v, given.g, given.beta))
         true, error, states, states_error = true_and_error(q * scale, k, *rest, firsts, counts, initial, precision)  # type: ignore[call-arg]
         if case.recipe.values == "exact":  # only the scale rounds, and exp(0) may be off by its 4 ulp for each token
-            drift = 8 * U * case.recipe.Q * _LARGEST_WHOLE
-            error = error.clamp(max=abs(scale) * (drift + 2 * _LARGEST_WHOLE * (4 * rounding + 512 * U)))
+            drift = 8 * F32 * case.recipe.Q * _LARGEST_WHOLE
+            error = error.clamp(max=abs(scale) * (drift + 2 * _LARGEST_WHOLE * (4 * rounding + 512 * F32)))
             states_error = states_error.clamp(max=drift)
         bounded("output", case.got.output, true, error)
         if not (states - case.got.states[slots]).abs_().le(states_error).all():  # which is quicker, for a large state

@@ -9,6 +9,7 @@ import torch
 
 from kernproof._harness import Case, Choice, Draw, Model, Recipe, Size, Sparse, Workload
 from kernproof._harness.contracts import as_bits
+from kernproof._integers import ceil_div
 from kernproof.reference.formulas.kv_cache.nvfp4_pages import unswizzled
 from kernproof.reference.formulas.kv_cache.pages import Pages
 from kernproof.reference.formulas.kv_cache.storage import NVFP4_BLOCK, STORAGES, Storage
@@ -91,7 +92,7 @@ def settle_cache(recipe: Recipe, blocks: int) -> Recipe:
         recipe = recipe.but(cache_layout="flash", **{name: whole_pages.get(of, of) for name, of in layouts.items()})
     elif recipe.cache_layout == "split":
         multiple *= 16 // cache_dtype(recipe).itemsize
-    recipe = recipe.but(D=-(-recipe.D // multiple) * multiple)
+    recipe = recipe.rounded_up(D=multiple)
     # Slot numbers of a huge cache with narrow heads would not fit 32 bits, and its rows cost a few pages each.
     if recipe.cache == "small" or recipe.H * stored_width(recipe) < 8 or blocks > 64:
         return recipe.but(cache="small")
@@ -159,7 +160,7 @@ def _as_placed(recipe: Recipe, name: str, cache: torch.Tensor) -> torch.Tensor:
 
 def block_numbers(recipe: Recipe, blocks: int, odd: int) -> torch.Tensor:
     """What the kernel knows the blocks as. In a huge cache they lie around element 2^31, or 2^32 if `odd` is."""
-    first_past = -(-(2 ** (31 + odd % 2)) // (recipe.size * recipe.H * stored_width(recipe)))
+    first_past = ceil_div(2 ** (31 + odd % 2), recipe.size * recipe.H * stored_width(recipe))
     return torch.arange(blocks) + (first_past - blocks // 3 if recipe.cache == "huge" else 0)
 
 
@@ -171,12 +172,12 @@ def spread_out(recipe: Recipe, arguments: dict[str, Any], numbers: torch.Tensor)
 
 
 def table_width(recipe: Recipe) -> int:
-    return -(-recipe.L // recipe.size) + recipe.spare
+    return ceil_div(recipe.L, recipe.size) + recipe.spare
 
 
 def table_blocks(recipe: Recipe) -> int:
     """Enough for every sequence at full length, and one that holds nothing."""
-    return recipe.B * -(-recipe.L // recipe.size) + 1
+    return recipe.B * ceil_div(recipe.L, recipe.size) + 1
 
 
 def draw_lengths(recipe: Recipe, draw: Draw) -> torch.Tensor:
@@ -198,7 +199,7 @@ def draw_lengths(recipe: Recipe, draw: Draw) -> torch.Tensor:
 
 def draw_table(recipe: Recipe, draw: Draw) -> torch.Tensor:
     """A block for every token up to L, and then the block that holds nothing."""
-    blocks, each = table_blocks(recipe), -(-recipe.L // recipe.size)
+    blocks, each = table_blocks(recipe), ceil_div(recipe.L, recipe.size)
     order = torch.arange(blocks) if recipe.blocks.endswith("ordered") else draw.permutation(blocks)
     table = order[:-1].view(recipe.B, each).clone()
     if recipe.blocks == "nearly_ordered":  # its ends are those of one run

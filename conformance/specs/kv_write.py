@@ -1,11 +1,9 @@
 """kv_write."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
 
 from kernproof._harness import (
     Case,
@@ -22,8 +20,10 @@ from kernproof._harness import (
     require,
 )
 from kernproof._harness.contracts import as_bits
+from kernproof._integers import ceil_div
 from kernproof.conformance.specs import kv_caches as caches
 from kernproof.conformance.specs.kv_codes import check_written, on_cache_boundaries
+from kernproof.conformance.specs.padding import padded
 from kernproof.reference.formulas.kv_cache.write import kv_write
 
 _FROM_QKV = "H=8,D=128,size=16,dtype=bf16,key.layout=spaced,value.layout=spaced"
@@ -92,8 +92,7 @@ class KvWrite(Spec):
             key, value = (on_cache_boundaries(recipe, draw, each) for each in caches.both_pages(recipe, arguments))
         slots, numbers = _slots(recipe, draw, blocks * recipe.size), caches.block_numbers(recipe, blocks, recipe.T)
         slots = torch.where(slots < 0, slots, slots + numbers[0] * recipe.size).to(getattr(torch, recipe.index))
-        if recipe.padding == "rows":  # as an engine pads a batch to the size of a graph
-            key, value = (pad(each, (0, 0, 0, 0, 0, 8 - recipe.T % 8), value=math.nan) for each in (key, value))
+        key, value = padded(recipe, key), padded(recipe, value)
         return {"key": key, "value": value, **caches.spread_out(recipe, arguments, numbers), "slots": slots}
 
     def judge(self, case: Case) -> None:
@@ -129,7 +128,7 @@ class KvWrite(Spec):
 
 
 def _blocks(recipe: Recipe) -> int:
-    return max(-(-recipe.T // recipe.size) + recipe.spare, 1)
+    return max(ceil_div(recipe.T, recipe.size) + recipe.spare, 1)
 
 
 def _slots(recipe: Recipe, draw: Draw, capacity: int) -> torch.Tensor:

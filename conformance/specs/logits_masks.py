@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 
 from kernproof._harness import Choice, Draw, Recipe, Size, Traffic
+from kernproof._integers import ceil_div
 from kernproof.conformance.specs.logits_rows import ONE_ROW, LogitsSpec, draw_logits, logits_fields, on_full_batch
 from kernproof.reference.formulas.logits.masks import apply_token_bitmask, ban_bad_words
 
@@ -22,7 +23,7 @@ class ApplyTokenBitmask(LogitsSpec):
     batched = ("logits", "bitmask")
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
-        shape = (recipe.B, -(-recipe.V // 32))
+        shape = (recipe.B, ceil_div(recipe.V, 32))
         bitmask = draw.bits(shape, torch.int32)
         if recipe.mask in ("words", "rows"):  # what a kernel may have a shortcut for
             chosen = shape if recipe.mask == "words" else (recipe.B, 1)

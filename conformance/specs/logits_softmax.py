@@ -8,10 +8,10 @@ import torch
 
 from kernproof._harness import require
 from kernproof._harness.contracts import as_bits
+from kernproof.conformance.specs.roundings import F32
 
-U = 2.0**-24
-EXP_ERROR = 4 * U
-LOG_ERROR = 8 * U
+EXP_ERROR = 4 * F32
+LOG_ERROR = 8 * F32
 """Both relative and absolute: a GPU's fast logarithm is within 2^-21 near 1."""
 
 
@@ -30,8 +30,8 @@ def softmax(x: torch.Tensor, depth: float | str = "any") -> Softmax:
 
     - exp(x - top) rounds the difference, its product with log2(e) and that constant, and exp has its own error.
       Scaling x and top before subtracting them, or subtracting the log-sum-exp, rounds at the size of top as well.
-    - An addition loses at most U of the total, and at most the smaller of its terms. So in any order the additions
-      lose min(U, probability) per token, which is nothing for -inf. A declared depth caps that at depth * U.
+    - An addition loses at most F32 of the total, and at most the smaller of its terms. So in any order the additions
+      lose min(F32, probability) per token, which is nothing for -inf. A declared depth caps that at depth * F32.
     - A running or merged maximum rescales the sum, by an exp and a product, once per doubling of the row's length.
     """
     top = x.amax(1, keepdim=True)
@@ -40,12 +40,12 @@ def softmax(x: torch.Tensor, depth: float | str = "any") -> Softmax:
     total = weights.sum(1, keepdim=True)
     probabilities = weights.div_(total)
     mean_distance = distance.mul_(probabilities).sum(1, keepdim=True)
-    additions = probabilities.clamp(max=U).sum(1, keepdim=True)
-    rescalings = (additions / U).clamp(max=x.shape[1].bit_length())
+    additions = probabilities.clamp(max=F32).sum(1, keepdim=True)
+    rescalings = (additions / F32).clamp(max=x.shape[1].bit_length())
     if isinstance(depth, float):
-        additions = additions.clamp(max=depth * U)
-    exponentials = EXP_ERROR + U * (3 * (mean_distance + total.log()) + 2 * top.abs())
-    error = exponentials + additions * (1 + 2 * x.shape[1] * U) + rescalings * (EXP_ERROR + U)
+        additions = additions.clamp(max=depth * F32)
+    exponentials = EXP_ERROR + F32 * (3 * (mean_distance + total.log()) + 2 * top.abs())
+    error = exponentials + additions * (1 + 2 * x.shape[1] * F32) + rescalings * (EXP_ERROR + F32)
     return Softmax(top, total.log(), probabilities, error)
 
 

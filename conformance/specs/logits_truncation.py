@@ -10,16 +10,16 @@ from kernproof.conformance.specs.logits_rows import LogitsSpec, draw_logits, log
 from kernproof.conformance.specs.logits_softmax import (
     EXP_ERROR,
     LOG_ERROR,
-    U,
     descending,
     judged_rows,
     kept_tokens,
     softmax,
 )
+from kernproof.conformance.specs.roundings import F32
 from kernproof.reference.formulas.logits.truncation import min_p, top_k_top_p
 
 _USUAL_P = [0.1, 0.3, 0.5, 0.8, 0.9, 0.95, 0.99]
-_EXTREME_P = [0.0, 2.0**-126, 1e-8, 1e-4, 0.999, 0.9999, 0.99999, 1 - U]
+_EXTREME_P = [0.0, 2.0**-126, 1e-8, 1e-4, 0.999, 0.9999, 0.99999, 1 - F32]
 _TOO_FEW, _TOO_MANY = "drops tokens that must stay", "keeps tokens that must go"
 
 
@@ -38,7 +38,7 @@ def _top_k(ordered: torch.Tensor, k: torch.Tensor, ties: str = "all") -> torch.T
 
 def _mass_error(sum_error: torch.Tensor) -> torch.Tensor:
     """Two sums, the kept and the whole. Then a reciprocal, a product with it, and p * sum or 1 - p are rounded."""
-    return 2 * sum_error + 4 * U
+    return 2 * sum_error + 4 * F32
 
 
 class TopKTopP(LogitsSpec):
@@ -145,7 +145,7 @@ def _draw_k(recipe: Recipe, draw: Draw) -> torch.Tensor:
 def _draw_p(recipe: Recipe, draw: Draw, logits: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
     rows = (recipe.B,)
     kinds = {
-        "off": draw.among([1.0, 1.0, 1.0, 1 + 2 * U, 2.0], rows),
+        "off": draw.among([1.0, 1.0, 1.0, 1 + 2 * F32, 2.0], rows),
         "usual": draw.among(_USUAL_P, rows),
         "extreme": draw.among(_EXTREME_P, rows),
         "0.9": torch.full(rows, 0.9, dtype=torch.float64),
@@ -179,7 +179,7 @@ class MinP(LogitsSpec):
         kinds = {
             "usual": draw.among([0.01, 0.05, 0.1, 0.2, 0.5], rows),
             "boundary": (gap + 2 * draw.signs(rows) * _log_ratio_error(top, gap)).clamp(-40, 0).exp(),
-            "extreme": draw.among([0.0, 0.0, 1e-20, 1e-8, 1 - U, 1.0], rows),
+            "extreme": draw.among([0.0, 0.0, 1e-20, 1e-8, 1 - F32, 1.0], rows),
         }
         p = per_row(draw, *kinds.values()) if recipe.p == "mixed" else kinds.get(recipe.p, torch.full(rows, 0.05))
         return {"logits": logits, "p": p.float()}
@@ -202,4 +202,4 @@ class MinP(LogitsSpec):
 
 def _log_ratio_error(top: torch.Tensor, log_p: torch.Tensor) -> torch.Tensor:
     """Of comparing x with top + log(p), or exp(x - top) / sum with p / sum."""
-    return (LOG_ERROR + 3 * U) * (1 + log_p.abs()) + EXP_ERROR + 2 * U * top.abs()
+    return (LOG_ERROR + 3 * F32) * (1 + log_p.abs()) + EXP_ERROR + 2 * F32 * top.abs()

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernproof._harness import bounded, require, unit_roundoff
+from kernproof._harness import bounded, require
 from kernproof._harness.contracts import note_error
+from kernproof.conformance.specs.roundings import F32, TINY
 
-_UNIT = unit_roundoff(torch.float32)
-_SMALLEST_NORMAL = 2.0**-126
 _SMALLEST = 2.0**-149
 
 
@@ -34,7 +33,7 @@ class Sums(NamedTuple):
 
     def error(self, is_whole: bool, start: torch.Tensor | float = 0.0) -> torch.Tensor:
         """`start` is the size of what the accumulator may hold before the first product."""
-        roundings, size = (self.terms + 2) * _UNIT, self.size + start
+        roundings, size = (self.terms + 2) * F32, self.size + start
         error = roundings / (1 - roundings) * size + self.lost
         is_exact = (self.size == 0) | (size <= 2**24 if is_whole else False)
         return error.masked_fill_(is_exact, 0.0)
@@ -54,7 +53,7 @@ def sums_of(rows: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, conven
     left_size, right_size = left.abs(), right.abs()
     terms = torch.minimum(left.count_nonzero(1)[:, None], right.count_nonzero(2)[which]).double()
     # A product or an atomic addition may flush to zero, and a factor may underflow where it meets the scale first.
-    lost = (terms + 2) * _SMALLEST_NORMAL + _SMALLEST * (left_size.sum(1, keepdim=True) + right_size.sum(2)[which])
+    lost = (terms + 2) * TINY + _SMALLEST * (left_size.sum(1, keepdim=True) + right_size.sum(2)[which])
     if conventions.get("products") == "tf32" or conventions.get("subnormals") == "flush":
         left_doubt, right_doubt = _doubt(left, conventions), _doubt(right, conventions)
         lost += product(left_doubt, right_size + right_doubt) + product(left_size, right_doubt)
@@ -67,8 +66,8 @@ def _doubt(factors: torch.Tensor, conventions: Mapping[str, Any]) -> torch.Tenso
     size, doubt = factors.abs(), torch.zeros_like(factors)
     if conventions["products"] == "tf32":
         is_cut = factors.float().view(torch.int32) & 0x1FFF != 0
-        doubt = size.clamp(min=_SMALLEST_NORMAL) * 2.0**-10 * is_cut
-    return torch.where(size < _SMALLEST_NORMAL, size, doubt) if conventions["subnormals"] == "flush" else doubt
+        doubt = size.clamp(min=TINY) * 2.0**-10 * is_cut
+    return torch.where(size < TINY, size, doubt) if conventions["subnormals"] == "flush" else doubt
 
 
 def check_shrunk(got: torch.Tensor, sums: Sums, ids: torch.Tensor, is_whole: bool) -> None:

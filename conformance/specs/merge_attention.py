@@ -21,11 +21,8 @@ from kernproof._harness import (
     require,
 )
 from kernproof._harness.contracts import exact
+from kernproof.conformance.specs.roundings import EXP, F32, TINY
 from kernproof.reference.formulas.kv_cache.merge import merge_attention
-
-_U = 2.0**-24
-_EXP = 8 * _U
-_SMALLEST = 2.0**-126
 
 
 class MergeAttention(Spec):
@@ -46,12 +43,7 @@ class MergeAttention(Spec):
             "normal", "outliers", "scaled", "zeros", "tiny", "positive", "nan", telling=("normal", "positive")
         ),
         "logs": Choice(
-            "close",
-            "spread",
-            "equal",
-            "huge",
-            "sunken",
-            "one_part",
+            *("close", "spread", "equal", "huge", "sunken", "one_part"),
             telling=("close", "spread", "one_part", "huge", "sunken"),
         ),
         "empty": Choice(
@@ -118,13 +110,13 @@ class MergeAttention(Spec):
         true = (weights[..., None] * values).sum(0)
 
         # A weight's exponent: log2(e), and subtracting a maximum or a running lse, which rounds for every part.
-        slip = _U * (2 * lses.abs() + (parts + 2) * lse.abs() + 4 * (lse - lses)) + parts * (2 * _EXP + 2 * _U)
+        slip = F32 * (2 * lses.abs() + (parts + 2) * lse.abs() + 4 * (lse - lses)) + parts * (2 * EXP + 2 * F32)
         slip = slip.masked_fill(is_empty, 0.0).clamp(max=300)
         moved, least_total = weights * slip.expm1(), (weights * (-slip).exp()).sum(0)
-        share = (moved + (weights + moved) * (2 * parts + 6) * _U + _SMALLEST)[..., None]
+        share = (moved + (weights + moved) * (2 * parts + 6) * F32 + TINY)[..., None]
         error = ((share * values.abs()).sum(0) + moved.sum(0)[..., None] * true.abs()) / least_total[..., None]
-        error = (error + parts[..., None] * _SMALLEST).where(parts[..., None] > 0, 0.0)
-        lse_error = (weights * slip).sum(0).maximum(_U * (parts + 4) * lse.abs()) + _EXP * (2 + parts)
+        error = (error + parts[..., None] * TINY).where(parts[..., None] > 0, 0.0)
+        lse_error = (weights * slip).sum(0).maximum(F32 * (parts + 4) * lse.abs()) + EXP * (2 + parts)
 
         is_free = true.isnan().any(2)
         if "shows_nonfinite" in case.properties:

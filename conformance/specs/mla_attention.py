@@ -1,6 +1,5 @@
 """mla_attention. Its cases are those of paged_attention with one KV head, whose keys are also its values."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,8 @@ from kernproof._harness import Case, Choice, Draw, FloatType, Model, Recipe, Siz
 from kernproof.conformance.specs import attention_values as aimed
 from kernproof.conformance.specs import kv_caches as caches
 from kernproof.conformance.specs.attention_bound import true_and_error
-from kernproof.conformance.specs.attention_contract import LSE, AttentionSpec, Expected, padded, unwritten_lse
+from kernproof.conformance.specs.attention_contract import LSE, AttentionSpec, Expected, unwritten_lse
+from kernproof.conformance.specs.padding import padded
 from kernproof.reference.formats import E4M3FN, encode
 from kernproof.reference.formulas.kv_cache.attention import spans
 from kernproof.reference.formulas.kv_cache.latent import (
@@ -66,20 +66,12 @@ class MlaAttention(AttentionSpec):
         "R": Choice(64, 32, 16, 5, 0, option="value_size", telling=(64, 64, 64, 64, 32, 0)),
         "dtype": FloatType(),
         "phase": Choice(
-            "decode",
-            "prefill",
-            "mixed",
-            "drafts",
-            "chunk",
+            *("decode", "prefill", "mixed", "drafts", "chunk"),
             option="query_start_loc",
             telling=("decode", "prefill", "mixed", "chunk"),
         ),
         "tokens": Choice(
-            "all",
-            "packed",
-            "holes",
-            "late",
-            "some_empty",
+            *("all", "packed", "holes", "late", "some_empty"),
             option="token_indices",
             telling=(*["all"] * 4, "packed", "holes", "late", "some_empty"),
         ),
@@ -172,7 +164,7 @@ class MlaAttention(AttentionSpec):
         counts = aimed.query_counts(paged, draw, lengths)
         starts = aimed.starts_of(counts)
         listed = None if recipe.tokens == "all" else _lists(recipe, draw, own_positions(lengths, starts)[1])
-        query = padded(recipe, aimed.aimed_queries(paged, draw, latents, table, lengths, counts, listed), math.nan)
+        query = padded(recipe, aimed.aimed_queries(paged, draw, latents, table, lengths, counts, listed))
         if recipe.values == "tail" and recipe.L:
             aimed.plant_sinks(paged, latents, latents, table, lengths * 0)
         made = caches.leave_only(paged, draw, made, table, lengths * 0, lengths * (counts > 0))

@@ -43,9 +43,6 @@ class MoeAlign(Spec):
     def work(self, recipe: Recipe) -> int:
         return 4 * most_blocks(recipe.T * recipe.K, recipe.E, recipe.block_size) * recipe.block_size + recipe.E
 
-    def from_weights(self, rows: int, columns: int, dtype: str) -> str | None:
-        return None
-
     def accept(self, given: Call, results: Sequence[Tensor], wanted: Sequence[Result]) -> Sequence[Tensor]:
         """Libraries leave more room, or less. What is missing cannot pass for a route or an expert."""
         if any(each.ndim > 1 or each.dtype != torch.int32 for each in results) or results[2].numel() != 1:

@@ -23,14 +23,13 @@ from kernproof._harness import (
     unit_roundoff,
 )
 from kernproof._harness.fields import Value
+from kernproof._integers import round_up
 from kernproof._schema import FLOATS, Call, Result
-from kernproof.conformance.specs.near import TINY
-from kernproof.conformance.specs.product_contract import F32, compound
+from kernproof.conformance.specs.roundings import EXP, F32, compound, underflow
 from kernproof.reference.formulas.decoder.routing import SCORING, group_merits, moe_route
 
 Range = tuple[Tensor, Tensor]
 
-_EXP = 8 * F32
 _GROUPS = {"none": (1, 1), "4of8": (4, 8), "3of8": (3, 8), "1of2": (1, 2), "2of3": (2, 3), "4of4": (4, 4)}
 _GROUPS |= {"5of32": (5, 32)}
 _PATTERNS = ("normal", "wide", "integers", "close", "constant", "zeros", "shifted", "outliers", "masked", "nonfinite")
@@ -74,7 +73,7 @@ class MoeRoute(Spec):
 
     def settle(self, recipe: Recipe) -> Recipe:
         kept, count = _GROUPS[recipe.groups]
-        experts = recipe.E + -recipe.E % count
+        experts = round_up(recipe.E, count)
         return recipe.but(E=min(experts, 4096 // count * count), K=min(recipe.K, min(experts, 4096) // count * kept))
 
     def work(self, recipe: Recipe) -> int:
@@ -82,9 +81,6 @@ class MoeRoute(Spec):
 
     def traffic(self, recipe: Recipe) -> Traffic:
         return Traffic(recipe.T * (recipe.E * recipe.torch_dtype().itemsize + 8 * recipe.K))
-
-    def from_weights(self, rows: int, columns: int, dtype: str) -> str | None:
-        return None
 
     def accept(self, given: Call, results: Sequence[Tensor], wanted: Sequence[Result]) -> Sequence[Tensor]:
         """Ids may be int64, and weights of the logits' dtype."""
@@ -155,22 +151,21 @@ def _between(case: Case) -> torch.dtype:
 
 
 def _rounded(case: Case, low: Tensor, high: Tensor) -> Range:
-    roundoff = unit_roundoff(_between(case))
-    underflow = max(roundoff * torch.finfo(_between(case)).tiny, TINY)
-    return low - roundoff * low.abs() - underflow, high + roundoff * high.abs() + underflow
+    roundoff, lost = unit_roundoff(_between(case)), underflow(_between(case))
+    return low - roundoff * low.abs() - lost, high + roundoff * high.abs() + lost
 
 
 def _scores(case: Case, true: Tensor) -> tuple[Range, Range]:
     """Without the error that a row's scores share, which changes neither their order nor their ratios, and with it."""
     logits = case.given.logits.double()
     if case.given.scoring == "sigmoid":
-        drift = (_EXP + 2 * F32 * logits.abs().nan_to_num(posinf=0.0)) * (1 - true) + 4 * F32
+        drift = (EXP + 2 * F32 * logits.abs().nan_to_num(posinf=0.0)) * (1 - true) + 4 * F32
     else:  # the difference may be taken before or after the product with log2(e)
         top = logits.amax(1, keepdim=True)
-        drift = (_EXP + F32 * (3 * (top - logits) + logits.abs() + top.abs() + 1)).nan_to_num(posinf=0.0)
+        drift = (EXP + F32 * (3 * (top - logits) + logits.abs() + top.abs() + 1)).nan_to_num(posinf=0.0)
     error = true * drift.clamp(max=80).expm1()
     if case.given.scoring == "sigmoid" and case.conventions["sigmoid"] == "tanh":
-        error += _EXP
+        error += EXP
     low, high = _rounded(case, true - error, true + error)
     low = low.clamp(min=0)
     if case.given.scoring == "sigmoid":

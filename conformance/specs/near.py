@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from kernproof._harness import unit_roundoff
-from kernproof.conformance.specs.product_contract import compound
-
-TINY = 2.0**-126
-"""What is smaller than this in float32 may be lost."""
+from kernproof.conformance.specs.roundings import TINY, compound, underflow  # noqa: F401  moe_bound imports TINY
 
 
 class Near(NamedTuple):
@@ -25,8 +22,7 @@ class Near(NamedTuple):
         return self.value - self.error, self.value + self.error
 
     def rounded(self, to: torch.dtype, times: int = 1) -> "Near":
-        underflow = max(unit_roundoff(to) * torch.finfo(to).tiny, TINY)
-        return Near(self.value, self.error + compound(times * unit_roundoff(to)) * self.size + times * underflow)
+        return Near(self.value, self.error + compound(times * unit_roundoff(to)) * self.size + times * underflow(to))
 
     def times(self, other: "Near") -> "Near":
         return Near(self.value * other.value, self.error * other.size + self.value.abs() * other.error)

@@ -22,15 +22,14 @@ from kernproof._harness import (
 )
 from kernproof._harness.fields import Field, Value
 from kernproof._schema import Call, Result
-from kernproof.conformance.specs.near import TINY, Near
-from kernproof.conformance.specs.product_contract import F32, compound
+from kernproof.conformance.specs.near import Near
+from kernproof.conformance.specs.roundings import F32, TINY, compound
 from kernproof.conformance.specs.row_results import (
     QUANT_FIELDS,
     check_floats,
     check_quantized,
     quant_options,
     with_flat_scales_raised,
-    with_multiple,
 )
 from kernproof.reference.formulas.decoder.norms import fused_add_rms_norm, rms_norm, rms_norm_quant
 
@@ -94,7 +93,7 @@ class RmsNorm(Norm):
         return [*super().served(model, workload), *(heads | {"K": count * model.head_size} for count in counts)]
 
     def settle(self, recipe: Recipe) -> Recipe:
-        return with_multiple(recipe.but(head_size="row") if recipe.values == "weights" else recipe, "K", "head_size")
+        return recipe.but(head_size="row") if recipe.values == "weights" else recipe.rounded_up(K=recipe.head_size)
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
         return super().build(recipe, draw) | self.options(recipe, "head_size")
@@ -132,7 +131,7 @@ class RmsNormQuant(Norm):
     }
 
     def settle(self, recipe: Recipe) -> Recipe:
-        return with_multiple(recipe, "K", "group_size")
+        return recipe.rounded_up(K=recipe.group_size)
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
         arguments = super().build(recipe, draw) | quant_options(recipe)

@@ -13,7 +13,8 @@ from kernproof._harness import Case, Choice, Draw, FloatType, Model, Recipe, Siz
 from kernproof.conformance.specs import attention_values as aimed
 from kernproof.conformance.specs import kv_caches as caches
 from kernproof.conformance.specs.attention_bound import Alibi, true_and_error
-from kernproof.conformance.specs.attention_contract import LSE, AttentionSpec, Expected, padded, unwritten_lse
+from kernproof.conformance.specs.attention_contract import LSE, AttentionSpec, Expected, unwritten_lse
+from kernproof.conformance.specs.padding import padded
 from kernproof.reference.formulas.kv_cache.attention import attend, paged_attention, spans
 from kernproof.reference.formulas.kv_cache.pages import Pages
 
@@ -74,17 +75,7 @@ class PagedAttention(AttentionSpec):
         ),
         "mask": Choice("causal", "none", option="causal", rare=True),
         "window": Choice(
-            0,
-            1,
-            2,
-            7,
-            16,
-            33,
-            128,
-            4096,
-            512,
-            1024,
-            2047,
+            *(0, 1, 2, 7, 16, 33, 128, 4096, 512, 1024, 2047),
             option="sliding_window",
             telling=(0, 0, 0, 0, 128, 512, 1024),
         ),
@@ -99,33 +90,20 @@ class PagedAttention(AttentionSpec):
         **caches.TABLE_FIELDS,
         **caches.CACHE_FIELDS,
         "chunk": Choice(
-            0,
-            1,
-            5,
-            16,
-            24,
-            64,
-            500,
-            1024,
-            8192,
+            *(0, 1, 5, 16, 24, 64, 500, 1024, 8192),
             option="chunk_size",
             rare=True,
             telling=(*[0] * 12, 64, 500, 1024, 8192),
         ),
         "soft_cap": Choice(0, 50, 30, 5, 1, option="soft_cap", rare=True, telling=(*[0] * 6, 50, 30)),
         "alibi": Choice(
-            "none",
-            "usual",
-            "gentle",
+            *("none", "usual", "gentle"),
             option="alibi_slopes",
             rare=True,
             telling=(*["none"] * 7, "usual", "gentle", "gentle"),
         ),
         "sinks": Choice(
-            "none",
-            "matched",
-            "query_dtype",
-            "extreme",
+            *("none", "matched", "query_dtype", "extreme"),
             option="sinks",
             rare=True,
             telling=(*["none"] * 8, "matched", "query_dtype", "extreme"),
@@ -220,7 +198,7 @@ class PagedAttention(AttentionSpec):
             aimed.plant_sinks(recipe, keys, values, table, aimed.first_key(recipe, lengths - 1))
         slopes = _slopes(recipe, draw)
         sinks = _sinks(recipe, draw, query.to(recipe.torch_dtype()), keys, table, lengths, counts, slopes)
-        query = padded(recipe, query, math.nan)
+        query = padded(recipe, query)
         index = getattr(torch, recipe.index)
         options = {
             "query_start_loc": None if recipe.phase == "decode" else aimed.starts_of(counts).to(index),

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kernproof._harness import Case, bounded, require, unit_roundoff
+from kernproof.conformance.specs.roundings import F32, compound
 
-F32 = unit_roundoff(torch.float32)
 _UNDERFLOW = 2.0**-145
 """Half of float32's last place, and what is lost there may yet be multiplied by a 4-bit code."""
 
@@ -27,11 +27,6 @@ class Product(NamedTuple):
 
 def bias_of(case: Case) -> Tensor:
     return torch.zeros((), dtype=torch.float64) if case.given.bias is None else case.given.bias.double()
-
-
-def compound(first_order: Tensor | float) -> Tensor:
-    """Roundings that add up to `first_order` compound to no more than this."""
-    return torch.as_tensor(first_order, dtype=torch.float64).expm1()
 
 
 def lost_of_subnormals(factors: Tensor, conventions: Mapping[str, Any]) -> Tensor | None:

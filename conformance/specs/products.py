@@ -1,4 +1,4 @@
-"""scaled_mm_int8, scaled_mm_fp8 and mm_w4a16."""
+"""scaled_mm_int8 and scaled_mm_fp8, and what all matrix products share."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ from kernproof._harness import (
     Case,
     Choice,
     Draw,
-    FloatType,
     Model,
     Recipe,
     Size,
@@ -22,28 +21,20 @@ from kernproof._harness import (
     unit_roundoff,
 )
 from kernproof._harness.fields import Field
+from kernproof._integers import ceil_div
 from kernproof._schema import Call, Result
 from kernproof.conformance.specs import product_values as values
 from kernproof.conformance.specs.product_contract import (
     CANCELLING,
     EXACT_PATTERNS,
-    F32,
     Product,
     bias_of,
     check_product,
-    compound,
     float_product,
 )
+from kernproof.conformance.specs.roundings import F32, compound
 from kernproof.reference.formats import FORMATS, decode, encode
-from kernproof.reference.formulas.quant.nibbles import pack_nibbles
-from kernproof.reference.formulas.quant.products import (
-    MAX_INT8_DEPTH,
-    dequantized_fp8,
-    dequantized_int4,
-    mm_w4a16,
-    scaled_mm_fp8,
-    scaled_mm_int8,
-)
+from kernproof.reference.formulas.quant.products import MAX_INT8_DEPTH, dequantized_fp8, scaled_mm_fp8, scaled_mm_int8
 
 _THINNED_TERMS = 400
 FIELDS: dict[str, Field] = {
@@ -231,8 +222,7 @@ class ScaledMmFp8(_Scaled):
     benchmarks = square_benchmarks() | {"16x4096x4096-blocks": "M=16,N=4096,K=4096,group_size=128,group_rows=128"}
 
     def settle(self, recipe: Recipe) -> Recipe:
-        multiple = 1 if recipe.group_size == "row" else recipe.group_size
-        return recipe.but(K=-(-recipe.K // multiple) * multiple)
+        return recipe.rounded_up(K=recipe.group_size)
 
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
         formats = FORMATS[recipe.format_a], FORMATS[recipe.format_a if recipe.format_b == "same" else recipe.format_b]
@@ -254,7 +244,7 @@ class ScaledMmFp8(_Scaled):
             codes[name] = raw.view(to.dtype)
         options = self.options(recipe, "group_size", "group_rows", "accumulator")
         columns = recipe.K // options.get("group_size", recipe.K)
-        grids = [(recipe.M, columns), (-(-recipe.N // recipe.group_rows), columns)]
+        grids = [(recipe.M, columns), (ceil_div(recipe.N, recipe.group_rows), columns)]
         return codes | self.rest(recipe, draw, grids, [each.max for each in formats]) | options
 
     def judge(self, case: Case) -> None:
@@ -265,105 +255,3 @@ class ScaledMmFp8(_Scaled):
         roundings = 4 * F32 + (4 * unit_roundoff(torch.bfloat16) if conventions["dequantized"] == "bf16" else 0)
         accumulator = 2.0**-13 if "fp22" in (given.accumulator, conventions["accumulator"]) else F32  # fp22 truncates
         check_product(case, float_product(case, x, weight, roundings=roundings, accumulator=accumulator))
-
-
-class MmW4A16(MatrixProduct):
-    """Bounded: a float32 sum in any order, a float32 rounding for each scale, and one rounding to the result. Cases
-    also have rows with few non-zero terms, and sums that are exact in any order, which must be met exactly.
-    """
-
-    op = mm_w4a16
-    batched = ("x",)
-    fields = {
-        **FIELDS,
-        "dtype": FloatType(),
-        "values": Choice(
-            *values.SHARED_PATTERNS, "outliers", "scaled", "tiny", "weights", telling=(*values.TELLING, "scaled")
-        ),
-        "group_size": Choice(128, "row", 32, 64, 256, 16, 96, 3, telling=(128, 128, 64, 32, "row")),
-        "scale_dtype": Choice("same", "f32", "f16", "bf16", rare=True),
-        "scale_signs": Choice("positive", "mixed", rare=True),
-        "zero_points": Choice("no", "uint8", "int32", option="zero_points"),
-    }
-    fixed = (
-        "M=1,N=1536,K=4096,dtype=f32,values=integers,zero_points=uint8,then=threads",
-        "M=3,N=576,K=14336,dtype=f16,values=cancelling,group_size=64",
-        "M=17,N=3,K=65536,dtype=bf16,values=climbing",
-        "M=16,N=192,K=576,dtype=bf16,group_size=row,bias=yes",
-        "M=23,N=70,K=4224,dtype=f32,values=integers,group_size=96,zero_points=int32,then=threads",  # tiles split groups
-        "M=33,N=32,K=128,dtype=bf16,values=tiny",  # a bfloat16 dot product instruction reads subnormals as zero
-        "M=300,N=1100,K=1536,dtype=bf16,values=integers,group_size=32,zero_points=uint8,bias=yes,then=threads",
-    )
-    typical = tuple(f"M={M},N=256,K=512,dtype={dtype}" for M in (1, 33) for dtype in ("f16", "bf16"))
-    benchmarks = square_benchmarks(",dtype=bf16")
-
-    def settle(self, recipe: Recipe) -> Recipe:
-        multiple = 2 if recipe.group_size == "row" else math.lcm(2, recipe.group_size)
-        return recipe.but(K=-(-recipe.K // multiple) * multiple)
-
-    def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
-        M, N, K, pattern, dtype = recipe.M, recipe.N, recipe.K, recipe.values, recipe.torch_dtype()
-        size = K if recipe.group_size == "row" else recipe.group_size
-        grid = (N, K // size)
-        scale_dtype = dtype if recipe.scale_dtype == "same" else recipe.torch_dtype("scale_dtype")
-        # Wide scales would leave float16, and beside tiny or huge inputs they would leave float32.
-        is_narrow = torch.float16 in (dtype, scale_dtype) or pattern in ("scaled", "tiny")
-        scales = values.scales(
-            draw, grid, pattern, 0.1, "even" if is_narrow and recipe.spread == "wide" else recipe.spread
-        )
-        if recipe.scale_signs == "mixed":
-            scales *= draw.signs((N, 1) if pattern in CANCELLING else grid)
-        zero_points = draw.bits(grid, torch.uint8) & 15 if recipe.zero_points != "no" else torch.full(grid, 8)
-        zeros = zero_points.to(torch.uint8).repeat_interleave(size, dim=1)
-        own = pattern in ("positive", "integers", "nonfinite", "outliers", "scaled", "tiny")
-        x = draw.floats((M, K), dtype, pattern if own else "integers" if pattern in CANCELLING else "normal")
-        codes = draw.bits((N, K), torch.uint8) & 15
-        match pattern:
-            case "extremes":
-                codes = values.extremes(draw, N, K, 0, 15).to(torch.uint8)
-            case "positive":
-                codes = codes.maximum(zeros)
-            case "sparse_rows":
-                x *= values.few_places(draw, M, K)
-            case "sparse_weights":
-                codes = codes.where(values.few_places(draw, N, K), zeros)
-            case "cancelling" | "climbing":
-                zero_points = zero_points.clamp(3, 12)
-                steps = draw.integers(-3, 3, (N, K))
-                values.cancel(draw, x, steps, pattern)
-                codes = (steps + zero_points.repeat_interleave(size, dim=1)).to(torch.uint8)
-            case "weights":
-                weights = draw.floats((N, K), torch.float32, "weights").view(*grid, size)
-                scales = (weights.abs().amax(dim=2) / 7).clamp(min=2.0**-14)
-                codes = ((weights / scales[:, :, None]).round() + 8).to(torch.uint8).view(N, K)
-        arguments = {"x": x, "weight": pack_nibbles(codes), "scales": scales.to(scale_dtype)}
-        if recipe.zero_points != "no":
-            arguments["zero_points"] = zero_points.to(getattr(torch, recipe.zero_points))
-        return arguments | self.bias(recipe, draw, dtype)
-
-    def judge(self, case: Case) -> None:
-        given, conventions = case.given, case.conventions
-        weight = dequantized_int4(given.weight, given.scales, given.zero_points)
-        sizes, roundings = None, 3 * F32  # the scale, the product and the bias
-        if conventions["zero_point"] == "factored":
-            # Whether codes are counted from 0 or from 8, a code and its zero point come to at most 30 steps.
-            sizes = 30 * given.scales.double().abs().repeat_interleave(weight.shape[1] // given.scales.shape[1], dim=1)
-            roundings += 2 * F32
-        if conventions["dequantized"] == "input":
-            roundings += (1 + (given.scales.dtype != given.x.dtype)) * unit_roundoff(given.x.dtype)
-        lost = 0.0  # of a subnormal x
-        if conventions["products"] == "tf32" and given.x.dtype == torch.float32:
-            roundings, lost = roundings + 2 * 2.0**-10, 2.0**-136  # both operands may be truncated
-        if conventions["subnormals"] == "flush":
-            lost = 2.0**-126
-        true, error = float_product(case, given.x.double(), weight, roundings=roundings, sizes=sizes)
-        check_product(case, Product(true, error + lost * (weight.abs() + 2).sum(dim=1) if lost else error))
-
-    def from_weights(self, rows: int, columns: int, dtype: str) -> str | None:
-        size = next((size for size in (128, 64, 32) if columns % size == 0), "row")
-        return f"M=5,N={rows},K={columns + columns % 2},dtype={dtype},values=weights,group_size={size}"
-
-    def traffic(self, recipe: Recipe) -> Traffic:
-        M, N, K, itemsize = recipe.M, recipe.N, recipe.K, recipe.torch_dtype().itemsize
-        groups = 1 if recipe.group_size == "row" else K // recipe.group_size
-        return Traffic(N * K // 2 + (N * groups + M * K + M * N) * itemsize, 2 * M * N * K)

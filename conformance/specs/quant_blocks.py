@@ -15,7 +15,6 @@ from kernproof.conformance.specs.quant_contract import (
     is_power_of_two,
     rounding_fault,
 )
-from kernproof.conformance.specs.quant_groups import with_width_multiple
 from kernproof.conformance.specs.quant_values import mx_input, nvfp4_input
 from kernproof.reference.formats import E2M1, E4M3FN, E8M0, FloatFormat, decode, round_to
 from kernproof.reference.formulas.quant.blocks import SCALE_RULES, mx_scales, quant_mx, quant_nvfp4
@@ -74,7 +73,7 @@ class Blocks(Spec):
         raise NotImplementedError
 
     def settle(self, recipe: Recipe) -> Recipe:
-        return with_width_multiple(recipe, self.scheme(recipe).block or 1)
+        return recipe.rounded_up(K=self.scheme(recipe).block or 1)
 
     def accept(self, given: Call, results: Sequence[torch.Tensor], wanted: Sequence[Result]) -> Sequence[torch.Tensor]:
         """Codes may be torch's pairs of e2m1, e8m0 scales may be uint8, and tiles may come in any shape."""

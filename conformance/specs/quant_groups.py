@@ -28,11 +28,7 @@ ZERO_POINT = Choice("none", "static", option="zero_point")
 def settle_groups(recipe: Recipe) -> Recipe:
     if recipe.group_size != "row" or recipe.group_rows != 1:
         recipe = recipe.but(per_tensor="no")
-    return with_width_multiple(recipe, 1 if recipe.group_size == "row" else recipe.group_size)
-
-
-def with_width_multiple(recipe: Recipe, multiple: int) -> Recipe:
-    return recipe.but(K=-(-recipe.K // multiple) * multiple)
+    return recipe.rounded_up(K=recipe.group_size)
 
 
 def symmetric_arguments(recipe: Recipe, draw: Draw, to: Format) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from kernproof._harness import Case, Choice, Draw, Recipe, Size, Sparse, Spec, Workload, require
 from kernproof._harness.contracts import as_bits, exact, same_bits
 from kernproof._schema import Call, Result
+from kernproof.conformance.specs.padding import padded
 
 BATCH_FIELDS: dict[str, Size | Choice] = {
     "spare": Size(300, usual=3, default=0),
@@ -85,14 +86,9 @@ class RecurrentSpec(Spec):
             is_stale = torch.ones(pool, dtype=torch.bool)
             is_stale[slots[(slots >= 0) & has_state]] = False
             states[is_stale] = math.nan
-        if recipe.padding == "rows":
-            by_token = {
-                name: pad(rows, (*[0] * (2 * rows.ndim - 1), 8 - len(rows) % 8), value=math.nan)
-                for name, rows in by_token.items()
-            }
         first = self._first_slot(recipe)
         return {
-            **by_token,
+            **{name: padded(recipe, rows) for name, rows in by_token.items()},
             "states": Sparse(states, list(range(first, first + pool)), first + pool) if first else states,
             "slots": torch.where(slots < 0, slots, slots + first).to(index),
             "query_start_loc": pad(counts.cumsum(0), (1, 0)).to(index),

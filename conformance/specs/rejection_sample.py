@@ -1,42 +1,28 @@
 """rejection_sample. Any generator passes, if acceptances and draws have the right odds and are their request's own."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
-from kernproof._harness import (
-    Axis,
-    Case,
-    Choice,
-    Draw,
-    Model,
-    Recipe,
-    Size,
-    Spec,
-    Traffic,
-    Violation,
-    Workload,
-    require,
-)
+from kernproof._harness import Case, Choice, Draw, Model, Recipe, Size, Traffic, Violation, Workload, require
 from kernproof._harness.fields import Label
-from kernproof._schema import Call, Result
+from kernproof._integers import ceil_div
 from kernproof.conformance.specs.rejection_statistics import acceptance_misfit, draw_misfit
-from kernproof.conformance.specs.sample import COUNTERS, draw_counters
+from kernproof.conformance.specs.roundings import F32
 from kernproof.conformance.specs.sample_statistics import is_too_often
+from kernproof.conformance.specs.samplers import COUNTERS, Sampler, draw_counters, tokens_of_all_calls
 from kernproof.reference.formulas.logits.rejection import rejection_sample
 
-_U = 2.0**-24
-_RATIO = 64 * _U
+_RATIO = 64 * F32
 """Of a probability that has been through a log and a softmax again, or of a uniform number with 24 bits."""
 _IMPOSSIBLE = 1e-22
 _FEWEST_DRAWS = 12
-_MOST_CALLS = 4096
 
 
-class RejectionSample(Spec):
+class RejectionSample(Sampler):
     """Valid, by distribution. A request's tokens are some of its drafts, one more token, and then -1. No draft is
     accepted that the target rules out, and none rejected that it likes at least as much as the draft did. A replacement
     is a token that the target likes more. A greedy request takes a largest probability at each place.
@@ -123,19 +109,9 @@ class RejectionSample(Spec):
     }
     batched = ("target_probs", "draft_probs", "draft_ids", "greedy", "seeds", "steps")
 
-    def settle(self, recipe: Recipe) -> Recipe:
-        return recipe.but(calls=min(max(recipe.calls, 1), _MOST_CALLS))
-
     def served(self, model: Model, workload: Workload) -> list[dict[str, int]]:
         drafts = workload.queries - 1
         return [{"B": workload.sequences, "N": drafts, "V": model.vocabulary}] if 0 < drafts < 8 else []
-
-    def axes(self, recipe: Recipe) -> dict[str, Axis]:
-        """Equal rows would make equal draws, which say nothing more."""
-        return {}
-
-    def calls(self, recipe: Recipe) -> int:
-        return recipe.calls - 1 + super().calls(recipe) + 3 * (recipe.then in ("again", "alone"))
 
     def work(self, recipe: Recipe) -> int:
         return (recipe.N + 1) * (recipe.B * (recipe.V // 2 + 16) + _kinds(recipe) * recipe.V)
@@ -143,7 +119,7 @@ class RejectionSample(Spec):
     def build(self, recipe: Recipe, draw: Draw) -> dict[str, Any]:
         kind, each, index = torch.arange(recipe.B) % _kinds(recipe), (recipe.B, recipe.N), getattr(torch, recipe.index)
         p, q = _distributions(recipe, draw)
-        points = (draw.uniform((-(-recipe.B // len(q)), len(q), recipe.N)) + 2.0**-25).permute(1, 2, 0).contiguous()
+        points = (draw.uniform((ceil_div(recipe.B, len(q)), len(q), recipe.N)) + 2.0**-25).permute(1, 2, 0).contiguous()
         mass = q.double().cumsum(2)
         ids = torch.searchsorted(mass, points * mass[..., -1:]).permute(2, 0, 1).flatten(0, 1)[: recipe.B]
         if recipe.ids != "drawn":  # any token that the draft could have drawn
@@ -162,23 +138,18 @@ class RejectionSample(Spec):
         share = {"some": 0.4, "all": 1.0, "none": 0.0}.get(recipe.greedy)
         return arguments if share is None else arguments | {"greedy": draw.chance(share, (recipe.B,))}
 
-    def accept(self, given: Call, results: Sequence[torch.Tensor], wanted: Sequence[Result]) -> Sequence[torch.Tensor]:
-        return [each.long() if each.dtype == torch.int32 else each for each in results]
-
     def judge(self, case: Case) -> None:
         _judge_calls(case, case.got.tokens[None])
 
     def follow_up(self, case: Case, call: Callable[..., Case]) -> None:
         given, tokens, recipe = case.given, case.got.tokens, case.recipe
         if recipe.calls > 1 and recipe.B:
-            stride = int(given.steps.max() - given.steps.min()) + recipe.N + 1
-            later = (call(steps=given.steps + stride * each).got.tokens for each in range(1, recipe.calls))
-            _judge_calls(case, torch.stack([tokens, *later]))
+            _judge_calls(case, tokens_of_all_calls(case, call, recipe.N + 1))
         if recipe.then not in ("again", "alone") or not recipe.B:
             return
         # Rounding may move each edge between two tokens by a float32 sum of them all.
         support = (given.target_probs > 0).sum(2).amax(1).double()
-        flips = (4 * support * (support * _U + _RATIO) + 2 * recipe.N * _RATIO).clamp(max=1)
+        flips = (4 * support * (support * F32 + _RATIO) + 2 * recipe.N * _RATIO).clamp(max=1)
         backwards = torch.arange(recipe.B).flip(0)
         batches = {"on a second call": [backwards.flip(0)], "in another order": [backwards]}
         if recipe.then == "alone":
@@ -299,7 +270,7 @@ def _judge_calls(case: Case, tokens: torch.Tensor) -> None:
     weights[is_rejected[one]] -= q[row[rejections], at[rejections]]
     totals = weights.clamp_(min=0).sum(1, keepdim=True)
     # Where rounding is all that is left of the target, any of its tokens will do.
-    slacks = (_RATIO / totals[:, 0] + 2 * _U * weights.count_nonzero(1)).clamp(max=1)
+    slacks = (_RATIO / totals[:, 0] + 2 * F32 * weights.count_nonzero(1)).clamp(max=1)
     is_possible = torch.ones_like(tokens, dtype=torch.bool)
     own_p, own_q = chosen_p[call, row, at], of_draft(tokens)[call, row, at]
     is_possible[call, row, at] = (own_p * (1 + _RATIO) - own_q > _IMPOSSIBLE * totals[kinds, 0]) | (slacks[kinds] == 1)

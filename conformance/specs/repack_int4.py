@@ -28,7 +28,7 @@ class RepackInt4(Spec):
 
     def settle(self, recipe: Recipe) -> Recipe:
         rows, columns = (8, 2) if recipe.source == "awq" else (1, 8)
-        return recipe.but(N=-(-recipe.N // rows) * rows, K=-(-recipe.K // columns) * columns)
+        return recipe.rounded_up(N=rows, K=columns)
 
     def work(self, recipe: Recipe) -> int:
         return max(recipe.N, 1) * recipe.K // 4

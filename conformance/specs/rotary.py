@@ -24,8 +24,8 @@ from kernproof._harness import (
     unit_roundoff,
 )
 from kernproof._harness.fields import Value
-from kernproof.conformance.specs.near import TINY, Near
-from kernproof.conformance.specs.product_contract import F32, compound
+from kernproof.conformance.specs.near import Near
+from kernproof.conformance.specs.roundings import F32, TINY, compound, underflow
 from kernproof.conformance.specs.row_results import check_floats
 from kernproof.reference.formulas.decoder.rotary import pairs_of, rotary_embedding
 
@@ -145,7 +145,6 @@ def _sum(case: Case, a: Tensor, cos: Tensor, b: Tensor, sin: Tensor) -> Near:
     if case.conventions["intermediates"] == "input":
         is_narrowed = case.given.cos_sin.dtype != dtype
         roundings += (1 + is_narrowed) * unit_roundoff(dtype)
-        underflow, largest = max(unit_roundoff(dtype) * torch.finfo(dtype).tiny, TINY), torch.finfo(dtype).max
-        lost = lost + underflow * (2 + is_narrowed * (a.abs() + b.abs()))
+        lost, largest = lost + underflow(dtype) * (2 + is_narrowed * (a.abs() + b.abs())), torch.finfo(dtype).max
     y = Near(first + second, compound(roundings) * (first.abs() + second.abs()) + lost)
     return y.free_where(first.abs().maximum(second.abs()) + y.error > largest)

@@ -30,11 +30,6 @@ QUANT_FIELDS: dict[str, Field] = {
 }
 
 
-def with_multiple(recipe: Recipe, size: str, of: str) -> Recipe:
-    """`of` is a field that is "row" or a number."""
-    return recipe if recipe[of] == "row" else recipe.but(**{size: recipe[size] + -recipe[size] % recipe[of]})
-
-
 def quant_options(recipe: Recipe) -> dict[str, Any]:
     options = {"format": ("dtype", FORMATS[recipe.format].dtype), "power_of_two": ("power_of_two", True)}
     options["group_size"] = ("group_size", recipe.group_size)

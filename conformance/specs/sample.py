@@ -1,14 +1,13 @@
 """sample. Any generator passes, if its tokens have the right distribution and depend only on their own row."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from kernproof._harness import Axis, Case, Choice, Draw, Recipe, Size, Violation, require
+from kernproof._harness import Case, Choice, Draw, Recipe, Size, Violation, require
 from kernproof._harness.fields import Label
-from kernproof._schema import Call, Result
 from kernproof.conformance.specs.logits_rows import (
     ONE_ROW,
     VALUES,
@@ -18,8 +17,10 @@ from kernproof.conformance.specs.logits_rows import (
     on_full_batch,
     per_row,
 )
-from kernproof.conformance.specs.logits_softmax import U, judged_rows
+from kernproof.conformance.specs.logits_softmax import judged_rows
+from kernproof.conformance.specs.roundings import F32
 from kernproof.conformance.specs.sample_statistics import Odds, is_too_often, misfit
+from kernproof.conformance.specs.samplers import COUNTERS, Sampler, draw_counters, tokens_of_all_calls
 from kernproof.reference.formulas.logits.sampling import sample
 
 _IMPOSSIBLE = 50.0
@@ -28,11 +29,9 @@ _IMPOSSIBLE = 50.0
 _MANY = "dtype=f32,rows=same,temperature=usual"
 _AT_ONE = "dtype=f32,rows=same,temperature=one"
 _IN_16_BITS = "rows=same,temperature=one"
-_MOST_CALLS = 4096
-COUNTERS = Choice("random", "seeds", "steps", "grid", "high_bits")
 
 
-class Sample(LogitsSpec):
+class Sample(Sampler, LogitsSpec):
     """Valid, by distribution. Any generator passes if equal rows get equal tokens, no token is a dropped one,
     temperature 0 takes a largest logit, and a row of only -inf gets -1.
 
@@ -89,16 +88,6 @@ class Sample(LogitsSpec):
         "32x128256-greedy": on_full_batch("temperature=greedy"),
     }
 
-    def settle(self, recipe: Recipe) -> Recipe:
-        return recipe.but(calls=min(max(recipe.calls, 1), _MOST_CALLS))
-
-    def axes(self, recipe: Recipe) -> dict[str, Axis]:
-        """Equal rows would make equal draws, which say nothing more."""
-        return {}
-
-    def calls(self, recipe: Recipe) -> int:
-        return recipe.calls - 1 + super().calls(recipe) + 3 * (recipe.then in ("again", "alone"))
-
     def work(self, recipe: Recipe) -> int:
         return max(recipe.B, 1) * min(recipe.V + 112, ONE_ROW)
 
@@ -120,18 +109,13 @@ class Sample(LogitsSpec):
             "steps": steps[source].to(getattr(torch, recipe.index)),
         }
 
-    def accept(self, given: Call, results: Sequence[torch.Tensor], wanted: Sequence[Result]) -> Sequence[torch.Tensor]:
-        return [each.long() if each.dtype == torch.int32 else each for each in results]
-
     def judge(self, case: Case) -> None:
         _judge_draws(case, case.got.tokens[None])
 
     def follow_up(self, case: Case, call: Callable[..., Case]) -> None:
         given, tokens, recipe = case.given, case.got.tokens, case.recipe
         if recipe.calls > 1 and recipe.B:
-            stride = int(given.steps.max() - given.steps.min()) + 1
-            later = (call(steps=given.steps + stride * each).got.tokens for each in range(1, recipe.calls))
-            _judge_draws(case, torch.stack([tokens, *later]))
+            _judge_draws(case, tokens_of_all_calls(case, call, 1))
         if recipe.then not in ("again", "alone") or not (drawn := _drawn(case))[0].numel():
             return
         rows, odds = drawn
@@ -188,7 +172,7 @@ def _judge_draws(case: Case, tokens: torch.Tensor) -> None:
     gap = top - x[kinds, tokens.masked_fill(~live, 0)]
     hold("must never be a dropped token", (gap < math.inf) | ~live)
     hold("must have the largest logit at temperature 0", (gap == 0) | (given.temperature != 0) | ~live)
-    hold("must not be all but impossible", (gap < _IMPOSSIBLE + 4 * U * top.abs()) | ~live)
+    hold("must not be all but impossible", (gap < _IMPOSSIBLE + 4 * F32 * top.abs()) | ~live)
     copies = tokens[:, _originals(len(kinds))]
     hold(
         "must be the same for two rows with the same logits, temperature, seed and step",
@@ -204,16 +188,3 @@ def _judge_draws(case: Case, tokens: torch.Tensor) -> None:
 def _originals(rows: int) -> torch.Tensor:
     """The last rows of a batch are copies of the first."""
     return torch.arange(rows) % max(rows - min(rows // 3, 8), 1)
-
-
-def draw_counters(recipe: Recipe, draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
-    """No two rows have the same seed and step, so their draws must be independent."""
-    row, side = torch.arange(recipe.B), math.isqrt(recipe.B) + 1
-    seed, step = draw.pick([0, draw.integer(0, 2**31)]), draw.pick([0, draw.integer(0, 2**17)])
-    return {
-        "random": (draw.bits(row.shape, torch.int64), draw.integers(0, 2**17, row.shape)),
-        "seeds": (seed + row, step + 0 * row),
-        "steps": (seed + 0 * row, step + row),
-        "grid": (seed + row // side, step + row % side),
-        "high_bits": (seed + (row << 32), step + 0 * row),
-    }[recipe.counters]

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from kernproof._harness.contracts import measured
-from kernproof.conformance.specs.logits_softmax import U, softmax
+from kernproof.conformance.specs.logits_softmax import softmax
+from kernproof.conformance.specs.roundings import F32
 
 FALSE_ALARM = 1e-10
 
@@ -32,7 +33,7 @@ class Odds(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, kinds: Tensor) -> "Odds":
         true = softmax(x)
-        return cls(true.top - x, true.probabilities, (2 * true.error + 4 * U).clamp(max=1), kinds)
+        return cls(true.top - x, true.probabilities, (2 * true.error + 4 * F32).clamp(max=1), kinds)
 
     @property
     def flips(self) -> Tensor:

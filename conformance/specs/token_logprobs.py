@@ -16,7 +16,8 @@ from kernproof.conformance.specs.logits_rows import (
     on_full_batch,
     per_row,
 )
-from kernproof.conformance.specs.logits_softmax import LOG_ERROR, Softmax, U, descending, judged_rows, softmax
+from kernproof.conformance.specs.logits_softmax import LOG_ERROR, Softmax, descending, judged_rows, softmax
+from kernproof.conformance.specs.roundings import F32
 from kernproof.reference.formulas.logits.logprobs import token_logprobs
 from kernproof.reference.formulas.logits.rows import FLOAT32_MAX
 
@@ -119,12 +120,12 @@ def _require_faint_tokens(logprob: torch.Tensor, own: torch.Tensor, true: Softma
 
 def _own_rounding(x: torch.Tensor, true: Softmax) -> torch.Tensor:
     """A logprob is (x - top) - log_sum, or x - (top + log_sum). This is the inner rounding of either."""
-    return U * ((true.top - x).nan_to_num(posinf=0.0) + (true.top + true.log_sum).abs())
+    return F32 * ((true.top - x).nan_to_num(posinf=0.0) + (true.top + true.log_sum).abs())
 
 
 def _merged_within(x: torch.Tensor, true: Softmax) -> torch.Tensor:
     """Logits this close to x can have the same float32 logprob: two roundings each, of at most its size."""
-    return 4 * U * ((true.top - x).nan_to_num(posinf=0.0) + true.log_sum)
+    return 4 * F32 * ((true.top - x).nan_to_num(posinf=0.0) + true.log_sum)
 
 
 def _as_float32_sees(x: torch.Tensor, true: Softmax) -> torch.Tensor:

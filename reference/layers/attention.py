@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kernproof._integers import ceil_div
 from kernproof.reference.layers.base import Layer
 from kernproof.reference.layers.batch import AttentionMetadata
 
@@ -34,7 +35,7 @@ def split_sequences(tokens: torch.Tensor, metadata: AttentionMetadata | None) ->
 def read_sequences(cache: torch.Tensor, metadata: Any) -> list[torch.Tensor]:
     """Each sequence's tokens from a cache [blocks, block_size, ...]."""
     return [
-        cache[blocks[: -(-length // cache.shape[1])]].flatten(0, 1)[:length]
+        cache[blocks[: ceil_div(length, cache.shape[1])]].flatten(0, 1)[:length]
         for blocks, length in zip(metadata.block_table, metadata.seq_lens.tolist(), strict=True)
     ]
 

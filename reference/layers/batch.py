@@ -7,6 +7,8 @@ from itertools import accumulate, pairwise
 
 import torch
 
+from kernproof._integers import ceil_div
+
 
 @dataclass(frozen=True)
 class AttentionMetadata:
@@ -37,7 +39,7 @@ class PagedSequences:
     def __init__(self, max_lengths: Sequence[int], block_size: int = 16, device: torch.device | None = None) -> None:
         self.max_lengths, self.block_size, self.device = list(max_lengths), block_size, device
         self.lengths = [0] * len(max_lengths)
-        needed = torch.tensor([-(-length // block_size) for length in max_lengths], device="cpu")
+        needed = torch.tensor([ceil_div(length, block_size) for length in max_lengths], device="cpu")
         used = torch.arange(int(needed.max()), device="cpu")[:, None] < needed
         self.num_blocks = int(used.sum())
         self._table = ((used.flatten().cumsum(0).view(used.shape) - 1) * used).T.contiguous()

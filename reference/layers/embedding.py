@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import embedding
 
+from kernproof._integers import round_up
 from kernproof.reference.layers.base import Layer
 from kernproof.reference.layers.methods import QuantizationConfig, UnquantizedLinearMethod, method_for
 from kernproof.reference.layers.shards import Span, check_loadable, copy_span, new_parameter
@@ -15,7 +16,7 @@ DEFAULT_VOCAB_PADDING_SIZE = 64
 
 
 def pad_vocab_size(vocab_size: int, pad_to: int = DEFAULT_VOCAB_PADDING_SIZE) -> int:
-    return -(-vocab_size // pad_to) * pad_to
+    return round_up(vocab_size, pad_to)
 
 
 class UnquantizedEmbeddingMethod(UnquantizedLinearMethod):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kernproof._integers import ceil_div
 from kernproof._schema import FLOATS
 from kernproof._schema.huge_pages import empty_on_huge_pages
 from kernproof.reference.formulas.copies import CODES
@@ -29,7 +30,7 @@ class Span:
         """The same span on an axis where one element stands for `unit` places. Only the last may be short."""
         if self.start % unit or self.offset % unit or (self.length % unit and self.start + self.length < self.total):
             raise ValueError(f"a shard of {self.length} out of {self.total} cuts through a group of {unit}")
-        return Span(-(-self.total // unit), self.start // unit, -(-self.length // unit), self.offset // unit)
+        return Span(ceil_div(self.total, unit), self.start // unit, ceil_div(self.length, unit), self.offset // unit)
 
 
 class LoadedNames(set[str]):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernproof._integers import ceil_div
 from kernproof.reference.layers.methods import (
     LinearMethodBase,
     flat_tokens,
@@ -69,7 +70,7 @@ class W4A16LinearMethod(LinearMethodBase):
 
         def add(name: str, dtype: torch.dtype, output_unit: int, input_unit: int | None) -> None:
             require_whole_groups(layer, output_unit, input_unit or 1)
-            rows = -(-sum(output_partition_sizes) // output_unit)
+            rows = ceil_div(sum(output_partition_sizes), output_unit)
             columns = input_size_per_partition // input_unit if input_unit else 1
             cut = {"output_dim": names.output_dim, "output_unit": output_unit}
             cut |= {"input_dim": 1 - names.output_dim, "input_unit": input_unit} if input_unit else {}

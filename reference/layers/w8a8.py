@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from kernproof._integers import ceil_div
 from kernproof.reference.layers.methods import LinearMethodBase, flat_tokens, require_scales, require_whole_groups
 from kernproof.reference.layers.shards import new_parameter
 
@@ -44,7 +45,7 @@ class _EightBits(LinearMethodBase):
             height, width = self.weights
             require_whole_groups(layer, height, width)
             cut = {"output_dim": 0, "input_dim": 1, "output_unit": height, "input_unit": width}
-            layer.weight_scale = scales(-(-rows // height), columns // width, **cut)
+            layer.weight_scale = scales(ceil_div(rows, height), columns // width, **cut)
         elif self.weights == "tensor":
             layer.weight_scale = scales(parts, one_per_shard=True)
         else:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from kernproof._integers import ceil_div
 from kernproof.reference.layers.parallel_state import get_tp_group
 
 
@@ -41,6 +42,6 @@ def fast_topk(values: torch.Tensor, topk: int, dim: int) -> tuple[torch.Tensor, 
 def sequence_parallel_chunk(x: torch.Tensor) -> torch.Tensor:
     """A copy of this rank's tokens, once zeros have filled the first axis up to a multiple of the ranks."""
     group = get_tp_group()
-    length = -(-len(x) // group.world_size)
+    length = ceil_div(len(x), group.world_size)
     mine = x[group.rank_in_group * length :][:length]
     return torch.cat([mine, x.new_zeros(length - len(mine), *x.shape[1:])])

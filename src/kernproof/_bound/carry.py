@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from kernproof._bound.near import COMPOSITES, RULES, Choices, Near, NoRule, Step
 
 _READ_NO_ELEMENT = ("_like", "new_", "is_same_size", "sym_")
-_PRODUCTS_PER_ELEMENT = 256
+PRODUCTS_PER_ELEMENT = 256
 
 
 class _Shadow(NamedTuple):
@@ -51,7 +51,7 @@ class Carry(TorchDispatchMode):
 
     def note_products(self, count: int) -> None:
         self.products.append(count)
-        self.costs.append(count / _PRODUCTS_PER_ELEMENT)
+        self.costs.append(count / PRODUCTS_PER_ELEMENT)
 
     def near(self, tensor: Tensor) -> Near:
         shadow = self._shadows.get(tensor.untyped_storage())

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from kernproof._harness.cases import CaseList, served_cases
 from kernproof._harness.coverage import FLOAT32_LIMIT, GRID_LIMIT, Plan
@@ -30,15 +30,32 @@ _SMALLEST_LEVEL = 2**17
 _TURNS = 3
 _FIRST_GUESS = 1e-7  # seconds for a unit of work
 _MERELY_SLOW = 0.3
+
+
+class _Allowance(NamedTuple):
+    share: float
+    """Of the time, against the other queues."""
+    interpreted_share: float
+    patience: float = 0.01
+    """The share of the budget that one interpreted case may take."""
+
+
 _LONG = 0.12
+_LISTED = _Allowance(12, 6, patience=0.2)  # the spec's own large cases, and its benchmarks' shapes
+_THIN = _Allowance(1, 4, patience=0.05)
+_PAST_A_LIMIT = _Allowance(1, 1, patience=_LONG)
+_ALONG_BRANCHES = _Allowance(7, 7, patience=0.03)
+_AT_THRESHOLDS = _Allowance(5, 5, patience=0.05)
+_CHEAPEST_PAIRS = _Allowance(3, 3)
+_EACH_LEVEL = _Allowance(1, 1)  # of the other pairs, and of the served models' calls
+_SECOND_TRIES = _Allowance(3, 3, patience=_LONG)  # of cases that were too slow
 
 
 @dataclass(eq=False)
 class _Queue:
     recipes: Iterator[Recipe]
-    share: float = 1.0
-    patience: float = 0.01
-    """The share of the budget that an interpreted case may take."""
+    share: float
+    patience: float
     spent: float = 0.0
     head: Recipe | None = None
 
@@ -58,7 +75,7 @@ class Budget:
     def spend(self, cases: CaseList, run: Callable[[Recipe, Attempt], None]) -> None:
         """`run` decides whether to attempt a case, and keeps the outcome."""
         queues = self._queues(cases)
-        slow = _Queue(iter(()), share=3, patience=_LONG)
+        slow = self._queue((), _SECOND_TRIES)
         while (left := self._deadline - self.runner.clock()) > 0:
             if self._slow and slow not in queues:
                 slow.recipes = _drained(self._slow)
@@ -76,24 +93,28 @@ class Budget:
 
     def _queues(self, cases: CaseList) -> list[_Queue]:
         plan, spec = self.plan, self.spec
+        past_limits = sorted([*plan.past(GRID_LIMIT), *plan.past(FLOAT32_LIMIT)], key=spec.work)
         queues = [
-            _Queue(iter(cases.large), share=6 if self.is_interpreted else 12, patience=0.2),
-            _Queue(iter(cases.long), share=4 if self.is_interpreted else 1, patience=0.05),
-            _Queue(
-                self._affordable(sorted([*plan.past(GRID_LIMIT), *plan.past(FLOAT32_LIMIT)], key=spec.work)),
-                patience=_LONG,
-            ),
-            _Queue(self._affordable(variations(plan, self.runner.visits[spec.name])), share=7, patience=0.03),
+            self._queue(cases.large, _LISTED),
+            self._queue(cases.long, _THIN),
+            self._queue(self._affordable(past_limits), _PAST_A_LIMIT),
+            self._queue(self._affordable(variations(plan, self.runner.visits[spec.name])), _ALONG_BRANCHES),
         ]
         if self.is_interpreted:
-            queues.append(_Queue(self._affordable(thresholds(self.runner, plan)), share=5, patience=0.05))
+            queues.append(self._queue(self._affordable(thresholds(self.runner, plan)), _AT_THRESHOLDS))
         for level, goals in self._by_level(plan.goals, lambda goal: goal.cheapest):
-            turns = map(partial(plan.covering, goals), range(_TURNS if level else 1))
-            queues.append(_Queue(self._affordable(itertools.chain.from_iterable(turns)), share=1 if level else 3))
+            turns = itertools.chain.from_iterable(map(partial(plan.covering, goals), range(_TURNS if level else 1)))
+            queues.append(self._queue(self._affordable(turns), _EACH_LEVEL if level else _CHEAPEST_PAIRS))
         for level, served in self._by_level(served_cases(spec), lambda settings: spec.plain.but(**settings)):
             chooser = Chooser(plan.narrower, Draw(plan.seed + level))
-            queues.append(_Queue(self._affordable(map(chooser.completed, chooser.draw.shuffled(served) * _TURNS))))
+            completed = map(chooser.completed, chooser.draw.shuffled(served) * _TURNS)
+            queues.append(self._queue(self._affordable(completed), _EACH_LEVEL))
         return queues
+
+    def _queue(self, recipes: Iterable[Recipe], allowed: _Allowance) -> _Queue:
+        return _Queue(
+            iter(recipes), allowed.interpreted_share if self.is_interpreted else allowed.share, allowed.patience
+        )
 
     def _by_level(self, items: Iterable[Item], recipe_of: Callable[[Item], Recipe]) -> list[tuple[int, list[Item]]]:
         """Each level costs four times as much as the one before."""

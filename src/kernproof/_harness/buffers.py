@@ -98,7 +98,7 @@ class Buffers:
                     self.returned = call()
                 self.synchronize()
             if allocations and (where := allocations.stray_write()):
-                raise Failed("memory", where)
+                raise Failed("memory", where, write="stray")
         return tensors.host.wait
 
     def surroundings(self) -> AbstractContextManager[GuardedAllocations | None]:
@@ -123,12 +123,13 @@ class Buffers:
         after = {name: placed.read() for name, placed in self.inputs.items()}
         for placed in (*self.outputs, *self.inputs.values()):
             if where := placed.stray_write():
-                raise Failed("memory", where)
+                raise Failed("memory", where, write="stray")
         mutated = {name: after.pop(name) for name in self.spec.op.mutated if name in after}
         for name, tensor in after.items():
             if not _same_bytes(tensor, self.given[name].contiguous()):
                 first = (as_bits(tensor) != as_bits(self.given[name])).nonzero()[0].tolist()
-                raise Failed("memory", f"changed its input {name}, first at {first}", f"works in place on {name}")
+                what, cause = f"changed its input {name}, first at {first}", f"works in place on {name}"
+                raise Failed("memory", what, cause, write="to an input", element=(name, None))
         return Outputs(results, mutated, self.wanted)
 
     def watch_results(self) -> Callable[[], list[str]]:

@@ -85,7 +85,7 @@ def function_candidate(
 
 
 def impl_candidate(reference: str, settings: Mapping[str, Any]) -> Candidate:
-    find = cache(partial(_import_for, settings.get("device"), reference))
+    find = cache(partial(import_for, settings.get("device"), reference))
     return function_candidate(reference, find, settings, ("--impl", reference))
 
 
@@ -102,7 +102,7 @@ def fitted(op: Op, function: Any, settings: Mapping[str, Any], is_triton: bool |
     return Loaded(Kernel(op, function, declaration), "interpreted" if is_virtual else MACHINE_CODE)
 
 
-def _import_for(device: Any, reference: str) -> Any:
+def import_for(device: Any, reference: str) -> Any:
     with beside_a_gpu() if str(device or "cuda").startswith("cuda") else nullcontext():
         return import_function(reference)
 

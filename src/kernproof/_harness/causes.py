@@ -12,6 +12,7 @@ from kernproof._harness.recipe import Recipe
 from kernproof._harness.runner import Runner
 from kernproof._harness.spec import FOLLOW_UPS, Spec
 from kernproof._harness.support import Narrower
+from kernproof._integers import round_up
 
 _WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 _SECONDS = 8.0
@@ -143,7 +144,7 @@ class Experiments:
     def _tail(self, name: str) -> str | None:
         size = self.recipe[name]
         for width in (each for each in _WIDTHS if each <= self.spec.sizes[name].largest and size % each):
-            above = size + -size % width
+            above = round_up(size, width)
             if not all(self._passes(**{name: above + width * extra}) for extra in (0, 1, 2)):
                 continue
             ragged = [above + width + width // 2, above + 3 * width + size % width]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from kernproof._errors import UsageError
+from kernproof._integers import ceil_div
 
 if TYPE_CHECKING:
     from kernproof.reference.loaders import checkpoint
@@ -55,11 +56,11 @@ class Checkpoint:
         if name not in self._matrices or row >= self._matrices[name][1][0]:
             raise UsageError(f"{self.source} has no matrix {name!r} with a row {row}")
         reader, (height, *rest), _ = self._matrices[name]
-        needed = max(rows if columns <= math.prod(rest) else -(-rows * columns // math.prod(rest)), 1)
+        needed = max(rows if columns <= math.prod(rest) else ceil_div(rows * columns, math.prod(rest)), 1)
         part = reader._rows(name, row, min(row + needed, height)).flatten(1)
         if rows <= part.shape[0] and columns <= part.shape[1]:
             return part[:rows, :columns].clone(memory_format=torch.contiguous_format)
-        return part.flatten().repeat(-(-rows * columns // part.numel()))[: rows * columns].view(rows, columns)
+        return part.flatten().repeat(ceil_div(rows * columns, part.numel()))[: rows * columns].view(rows, columns)
 
 
 def _readers(source: str) -> list["checkpoint.Checkpoint"]:

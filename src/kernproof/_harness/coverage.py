@@ -8,7 +8,7 @@ from itertools import combinations, product
 from typing import NamedTuple
 
 from kernproof._harness.draw import Draw
-from kernproof._harness.fields import Choice, Value
+from kernproof._harness.fields import Value
 from kernproof._harness.generate import Chooser
 from kernproof._harness.recipe import Recipe
 from kernproof._harness.support import Narrower
@@ -37,9 +37,7 @@ class Plan:
 
     def __init__(self, narrower: Narrower, seed: int) -> None:
         self.narrower, self.spec, self.seed = narrower, narrower.spec, seed
-        self._sizes = self.spec.sizes.items()
-        fields = {**self.spec.fields, "then": self.spec.all_fields["then"]}
-        self.choices = {name: narrower.values(name) for name, each in fields.items() if isinstance(each, Choice)}
+        self._sizes, self.choices = self.spec.sizes.items(), narrower.choices
 
     @cached_property
     def goals(self) -> list[Goal]:

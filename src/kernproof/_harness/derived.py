@@ -65,7 +65,7 @@ def settle(op: Op, recipe: Recipe) -> Recipe:
     for base, operator, by in _named_axes(op):
         if operator == "/" and base not in op.arguments:
             multiples[base] = math.lcm(multiples.get(base, 1), _number(by, call) or 1)
-    return recipe.but(**{name: recipe[name] + -recipe[name] % multiple for name, multiple in multiples.items()})
+    return recipe.rounded_up(**multiples)
 
 
 def build(op: Op, recipe: Recipe, draw: Draw | None) -> dict[str, Any]:

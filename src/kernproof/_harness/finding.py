@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.nn.functional import adaptive_avg_pool2d
@@ -36,6 +36,8 @@ class Finding:
     """The share of wrong elements in each tile of the tensor, with all axes but the last as rows."""
     element: tuple[str, int | None] | None = None
     """The tensor that is wrong, and the flat index of its first wrong element if the rule is about single ones."""
+    write: Literal["", "stray", "to an input"] = ""
+    """Of a "memory" failure that was found after the call. `element` names the input."""
     seen: Seen = field(default_factory=Seen)
 
     @property
@@ -65,9 +67,9 @@ class Compilation:
 
 
 class Failed(Exception):
-    def __init__(self, kind: str, what: str, *causes: str) -> None:
+    def __init__(self, kind: str, what: str, *causes: str, **fields: Any) -> None:
         super().__init__(what)
-        self.finding = Finding(kind, what, list(causes))
+        self.finding = Finding(kind, what, list(causes), **fields)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Failed, (self.finding.kind, self.finding.what), vars(self)
@@ -94,7 +96,8 @@ def needing_room() -> Iterator[None]:
 def describe(violation: Violation, kind: str, stored: torch.Tensor | None, unwritten: torch.Tensor | None) -> Finding:
     """`stored` is the tensor that the kernel produced, and `unwritten` what it would hold had it been left alone."""
     wrong, count = violation.wrong, int(violation.wrong.sum())
-    first = tuple(map(int, torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape)))
+    flat = wrong.flatten().byte().argmax()
+    first = tuple(map(int, torch.unravel_index(flat, wrong.shape)))
     expected = "" if violation.expected is None else f", expected {_number(violation.expected[first])}"
     what = (
         f"{violation}: {violation.name}{list(first)} is {_number(violation.got[first])}{expected}"
@@ -117,7 +120,7 @@ def describe(violation: Violation, kind: str, stored: torch.Tensor | None, unwri
     error_map = ((tiles * 100).ceil().double() / 100).tolist()
     first_column = int(matrix.any(dim=0).nonzero()[0])
     is_elementwise = stored is not None and stored.shape == wrong.shape and violation.expected is not None
-    element = (violation.name, int(wrong.flatten().byte().argmax()) if is_elementwise else None)
+    element = (violation.name, int(flat) if is_elementwise else None)
     causes = [cause] if cause else []
     return Finding(kind, what, causes, violation.hints, list(wrong.shape), first_column, count, error_map, element)
 

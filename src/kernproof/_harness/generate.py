@@ -49,8 +49,8 @@ class Chooser:
     def __init__(self, narrower: Narrower, draw: Draw) -> None:
         self.narrower, self.spec, self.draw = narrower, narrower.spec, draw
         self._turns: dict[str, Iterator[Value]] = {}
-        for name, field in {**self.spec.fields, "then": self.spec.all_fields["then"]}.items():
-            if isinstance(field, Choice) and (allowed := narrower.values(name)):
+        for name, allowed in narrower.choices.items():
+            if allowed and isinstance(field := self.spec.all_fields[name], Choice):
                 self._turns[name] = _cycle(draw, [each for each in field.telling if each in allowed] or allowed)
 
     def value(self, name: str) -> Value:

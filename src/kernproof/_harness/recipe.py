@@ -10,6 +10,7 @@ import torch
 from kernproof._backends.declaration import DTYPES
 from kernproof._errors import UsageError
 from kernproof._harness.fields import Field, Value
+from kernproof._integers import round_up
 from kernproof._schema.registry import unknown
 
 MAX_LINE = 4096
@@ -36,6 +37,10 @@ class Recipe:
 
     def but(self, **changes: Value) -> "Recipe":
         return Recipe(self.op, {**self.settings, **changes})
+
+    def rounded_up(self, **multiples: int | str) -> "Recipe":
+        """With each of these sizes a multiple of its number. A word, as a group size of "row" is, asks for none."""
+        return self.but(**{name: round_up(self[name], of) for name, of in multiples.items() if isinstance(of, int)})
 
     def torch_dtype(self, field: str = "dtype") -> torch.dtype:
         return DTYPES[self[field]]

@@ -1,6 +1,7 @@
 """Moves a recipe to the nearest one that a kernel supports, and says what that left out."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from kernproof._backends import Declaration
@@ -9,6 +10,7 @@ from kernproof._harness.fields import Choice, FloatType, Value
 from kernproof._harness.layouts import ALLOWED
 from kernproof._harness.recipe import Recipe
 from kernproof._harness.spec import Spec
+from kernproof._integers import round_up
 from kernproof._schema.registry import unknown
 
 _ROUNDS = 6
@@ -78,6 +80,12 @@ class Narrower:
         assert isinstance(choice, Choice)
         return [each for each in choice.drawn if name not in self.allowed or each in self.allowed[name][0]]
 
+    @cached_property
+    def choices(self) -> dict[str, list[Value]]:
+        """The same for each of the op's own choices, and for the follow-up."""
+        fields = {**self.spec.fields, "then": self.spec.all_fields["then"]}
+        return {name: self.values(name) for name, each in fields.items() if isinstance(each, Choice)}
+
     def _allow(self, name: str, values: tuple[str, ...], reason: str) -> None:
         choice = self.spec.all_fields[name]
         assert isinstance(choice, Choice)
@@ -90,7 +98,7 @@ class Narrower:
                 changes[name] = (values[recipe.seed % len(values)], reason.format(value=recipe[name]))
         for name in (*self.declaration.multiple_of, *self.declaration.at_most):
             multiple, most = self.declaration.multiple_of.get(name, 1), self.declaration.at_most.get(name)
-            size = recipe[name] + -recipe[name] % multiple
+            size = round_up(recipe[name], multiple)
             if most is not None and size > most:
                 changes[name] = (max(most // multiple, 1) * multiple, f"{name} above {most}")
             elif size != recipe[name]:

@@ -21,9 +21,8 @@ from kernproof._interpreter.sites import KERNEL_MARK, Site
 from kernproof._interpreter.watch import CannotCompile, CannotInterpret, Deadlock, MemoryFault, Planned, watch
 from kernproof._interpreter.waves import Waves
 from kernproof._virtual_gpu import tensors
-from kernproof._virtual_gpu.compiling import Specialisation, refusal
+from kernproof._virtual_gpu.compiling import GRID_LIMITS, Specialisation, refusal
 
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
 # The functions that check for what a GPU would trap on, or leave undefined.
 _RUN_TIME_CHECKS = ("create_assert", "create_assume", "_validate_descriptor", "_descriptor_tile", "_argument")
 _one_launch_at_a_time = threading.Lock()
@@ -65,8 +64,8 @@ def _run(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **options: An
     for hook in kernel.pre_run_hooks:
         hook(*args, **options)
     sizes = (*map(int, grid({**options, **bound.arguments}) if callable(grid) else grid), 1, 1)[:3]
-    if any(size > limit for size, limit in zip(sizes, _GRID_LIMITS, strict=True)):
-        raise ValueError(f"the grid {sizes} exceeds a GPU's limits {_GRID_LIMITS}")
+    if any(size > limit for size, limit in zip(sizes, GRID_LIMITS, strict=True)):
+        raise ValueError(f"the grid {sizes} exceeds a GPU's limits {GRID_LIMITS}")
     for name, tensor in memory.tensors_in(bound.arguments) if specialisation else ():
         tensors.require_reachable(name, tensor)
     if watch.planned is not None and specialisation:

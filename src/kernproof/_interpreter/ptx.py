@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from triton.runtime import interpreter
 
+from kernproof._integers import ceil_div
 from kernproof._interpreter.lockstep import require_turns
 from kernproof._interpreter.ptx_instructions import compute
 from kernproof._interpreter.ptx_types import FLOATS, encode, is_type, joined, split, width
@@ -30,7 +31,7 @@ def inline_asm(builder: Any, text: str, constraints: str, inputs: Any, types: An
     size = int(np.prod(shape))
     if size % pack:  # an instance would span two programs
         require_turns()
-    instances = -(-size // pack)
+    instances = ceil_div(size, pack)
     given = [register for each in blocks for register in _to_registers(each, instances, pack)]
     kinds = [each.strip() for each in constraints.split(",") if "~" not in each]
     first_input = sum(each.startswith("=") for each in kinds)

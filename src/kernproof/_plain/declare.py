@@ -101,7 +101,7 @@ def _declared(function: Callable[..., Any], declared: dict[str, Any]) -> PlainOp
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
     parts = (function, arguments, (), None, None, {"products": PRODUCTS}, PROPERTIES_OF_RESULTS, weights)
-    made = _tried(PlainOp(*parts, declared, sizes, tuple(dtypes or DTYPES), settings["inputs"], settings["bound"]))
+    made = _tried(PlainOp(*parts, declared, sizes, dtypes, settings["inputs"], settings["bound"]))
     update_wrapper(made, function, updated=())
     use_spec(made, PlainSpec)
     return made

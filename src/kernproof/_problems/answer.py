@@ -1,7 +1,6 @@
 """An answer's `ModelNew` as a candidate."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,15 +8,7 @@ import torch
 from kernproof._backends.triton import has_gpu
 from kernproof._errors import UsageError
 from kernproof._harness.buffers import explain
-from kernproof._harness.candidates import (
-    Candidate,
-    Loaded,
-    Unavailable,
-    beside_a_gpu,
-    fitted,
-    function_candidate,
-    import_function,
-)
+from kernproof._harness.candidates import Candidate, Loaded, Unavailable, fitted, function_candidate, import_for
 from kernproof._problems.problem import Problem
 from kernproof._problems.source import built
 from kernproof._schema import Op
@@ -31,8 +22,7 @@ def answer_candidate(reference: str, problem: Problem, settings: Mapping[str, An
 
     def load(op: Op) -> Loaded:
         models = {}
-        with beside_a_gpu() if str(device or "cuda").startswith("cuda") else nullcontext():
-            make = import_function(f"{reference}:ModelNew" if reference.lower().endswith(".py") else reference)
+        make = import_for(device, f"{reference}:ModelNew" if reference.lower().endswith(".py") else reference)
         for scale in problem.scales:
             module, own = problem.at(scale)
             try:

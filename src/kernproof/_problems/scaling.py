@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from kernproof._bound.carry import PRODUCTS_PER_ELEMENT
 from kernproof._errors import UsageError
 from kernproof._problems.source import Number, Source, built
 from kernproof._schema import Result
@@ -15,7 +16,6 @@ from kernproof._schema.op import as_tuple
 _COSTS = (2**23, 2**15)
 """Of the cases that are few, and of those that are many."""
 _MOST_COST = 2**25
-_PRODUCTS_PER_ELEMENT = 256
 _LEAST, _LEAST_BATCH = 8, 4
 _BATCH_FIRST = 16
 
@@ -110,7 +110,7 @@ def _measured(source: Source, changes: Mapping[Number, int]) -> Scale:
         parameters={name: _kind(each) for name, each in parameters.items()},
         results=tuple(map(_kind, results)),
         mutated=tuple(index for index, each in inputs.items() if each._version != versions[index]),
-        cost=read + counted.elements + counted.products // _PRODUCTS_PER_ELEMENT,
+        cost=read + counted.elements + counted.products // PRODUCTS_PER_ELEMENT,
         products=counted.products,
     )
 

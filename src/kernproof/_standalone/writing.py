@@ -24,7 +24,6 @@ from kernproof.conformance.candidates import find_peer
 MARK = "Reproduced"
 MAX_BYTES = 16 << 20
 _MOST_SPELLED = 256
-_WRITES = ("wrote", "changed")
 _SPELLED = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool)
 _ON_A_GPU = """DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 os.environ.setdefault("TRITON_INTERPRET", "1" if DEVICE == "cpu" else "0")"""
@@ -47,7 +46,7 @@ class ScriptHost(Host):
             if len(calls) == 1 and _needs_no_guards(self.buffers, request, finding):
                 self._record_plainly()
             else:
-                self._record(request, is_fenced=finding.kind == "memory" and not finding.what.startswith(_WRITES))
+                self._record(request, is_fenced=finding.kind == "memory" and not finding.write)
             self._call(self.buffers)
             if sum(map(len, self._statements)) > MAX_BYTES:
                 raise UsageError(f"a script of this case would be over the limit of {MAX_BYTES >> 20} MiB")
@@ -132,8 +131,8 @@ class ScriptHost(Host):
         buffers, of, lines = self.buffers, self._source.of, self._statements
         op, message = buffers.spec.op, repr(f"{MARK}: {finding.what}")
         lines.append("results = out or (list(result) if isinstance(result, (tuple, list)) else [result])")
-        if finding.what.startswith("changed its input"):
-            name = re.split(r"[ ,]", finding.what)[3]
+        name, index = finding.element or ("", None)
+        if finding.write == "to an input":
             before = self._tensor(buffers.given[name])
             lines.append(f"assert {of(prelude.same)}(given[{name!r}][{self._rows(name)}], {before}), {message}")
         elif finding.kind == "memory":
@@ -146,7 +145,6 @@ class ScriptHost(Host):
         elif last:
             seen = {name: (f"results[{index}]", last.results[index]) for index, name in enumerate(op.results)}
             seen |= {name: (f"given[{name!r}][{self._rows(name)}]", each) for name, each in last.mutated.items()}
-            name, index = finding.element or ("", None)
             if name in seen:
                 got, wrong = seen[name]
                 seen = {

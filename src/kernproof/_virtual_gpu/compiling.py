@@ -22,7 +22,7 @@ from kernproof.kernels.triton.gpus import Gpu
 from kernproof.kernels.triton.launching import Launch
 
 _MOST_THREADS = 1024
-_MOST_PROGRAMS = (2**31 - 1, 65535, 65535)
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _AMD_LOADS = {"dwordx4": 16, "dwordx3": 12, "dwordx2": 8, "dword": 4, "ushort": 2, "sshort": 2, "short": 2}
 
 
@@ -145,7 +145,7 @@ def build(specialisation: Specialisation, grid: tuple[int, ...] = (1,)) -> Compi
         "shared memory": shared > gpu.shared_memory,
         "tensor memory": (getattr(binary.metadata, "tmem_size", None) or 0) > 512,
         "threads": threads > _MOST_THREADS,
-        "grid": any(size > most for size, most in zip(grid, _MOST_PROGRAMS, strict=False))
+        "grid": any(size > most for size, most in zip(grid, GRID_LIMITS, strict=False))
         or (gpu.backend == "hip" and grid[0] * threads >= 2**32),
     }
     excess = ", ".join(name for name, is_exceeded in limits.items() if is_exceeded)
