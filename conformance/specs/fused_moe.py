@@ -21,6 +21,7 @@ from kernproof._harness import (
     bounded,
     require,
 )
+from kernproof._integers import round_up
 from kernproof._schema import Call, Result
 from kernproof.conformance.specs import product_values
 from kernproof.conformance.specs.moe_bound import true_and_error
@@ -119,7 +120,7 @@ class FusedMoe(Spec):
         recipe = recipe.but(out_dtype=recipe.dtype if recipe.x_codes == "yes" else "bf16")
         step = 2 if recipe.experts == "int4" else 1
         step = step if recipe.group_size == "row" else recipe.group_size
-        return recipe.but(K=min(recipe.K, recipe.E), **{name: -(-recipe[name] // step) * step for name in "HI"})
+        return recipe.but(K=min(recipe.K, recipe.E), **{name: round_up(recipe[name], step) for name in "HI"})
 
     def loops(self, recipe: Recipe) -> int:
         return 2 * min(recipe.E, recipe.T * recipe.K)

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from kernproof._harness import Case, unit_roundoff
 from kernproof.conformance.specs.activations import SQUASHING
-from kernproof.conformance.specs.near import TINY, Near
-from kernproof.conformance.specs.product_contract import F32, compound, lost_of_subnormals
+from kernproof.conformance.specs.near import Near
+from kernproof.conformance.specs.product_contract import lost_of_subnormals
 from kernproof.conformance.specs.quant_contract import MIDPOINT_SLACK, true_scales
+from kernproof.conformance.specs.roundings import F32, TF32, TINY, compound
 from kernproof.reference.formats import FORMATS, IntFormat, round_to
 from kernproof.reference.formulas.moe import ACTIVATIONS, expert_weight, input_groups, input_values
 
 _STEEPEST, _MOST_CURVED = 1.13, 0.8
 """No activation has a first or a second derivative larger than these."""
-_TF32 = 2.0**-10  # it may truncate
 _EXACT_BELOW = 2.0**22  # "cancelling" terms are multiples of 1/4
 
 
@@ -28,7 +28,7 @@ def true_and_error(case: Case) -> tuple[Tensor, Tensor]:
     """In float64. The error covers everything before the last rounding."""
     given, conventions, dtype = case.given, case.conventions, case.recipe.torch_dtype()
     between = dtype if conventions["intermediates"] == "input" else torch.float32
-    roundings = F32 + (2 * _TF32 if conventions["products"] == "tf32" and dtype == torch.float32 else 0)
+    roundings = F32 + (2 * TF32 if conventions["products"] == "tf32" and dtype == torch.float32 else 0)
     if given.w13_scale is not None:
         scaled = 2 + (given.w13_global_scale is not None) + 2 * (given.input_format is not None)
         roundings += scaled * (unit_roundoff(dtype) if conventions["dequantized"] == "input" else F32)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kernproof._harness import unit_roundoff
-from kernproof.conformance.specs.roundings import TINY, compound, underflow  # noqa: F401  moe_bound imports TINY
+from kernproof.conformance.specs.roundings import compound, underflow
 
 
 class Near(NamedTuple):

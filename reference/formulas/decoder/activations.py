@@ -59,7 +59,7 @@ def gated(x: torch.Tensor, activation: str, limit: float | None = None, interlea
 def act_and_mul(
     x: torch.Tensor, *, activation: str = "silu", limit: float | None = None, interleaved: bool = False
 ) -> torch.Tensor:
-    """y[M, N] = activation(gate) * up, where x[M, 2 * N] holds gate and then up, or `interleaved` the two in turns.
+    """y[M, N] = activation(gate) * up, where x[M, 2 * N] holds gate and then up, or the two `interleaved`.
 
     With a `limit`, gate is first clamped from above and up from both sides. "swigluoai" is that of gpt-oss:
     gate * sigmoid(1.702 * gate) * (up + 1), with a limit of 7 unless another is given.

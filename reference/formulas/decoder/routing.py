@@ -79,9 +79,9 @@ def moe_route(
     top_groups: int = 1,
     scale: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each row of logits[T, E], the float32 weights and int32 ids of the `top_k` experts of highest merit.
+    """For each row of logits[T, E], the float32 weights and int32 ids of the `top_k` best experts.
 
-    An expert's score is the softmax or sigmoid of the logits, and its merit is that plus `bias`. Only the experts of
+    An expert's score is the softmax or sigmoid of the logits, and experts rank by that plus `bias`. Only the experts of
     the best `top_groups` of `num_groups` compete. A group is as good as its best expert or, with a bias, as its best
     two together (DeepSeek V2 and V3). A weight is the score, over the sum of those chosen if `renormalize`, times
     `scale`. E is at most 4,096.

@@ -73,7 +73,7 @@ def bench(
     known: options.Known = None,
     junit: options.Junit = None,
 ) -> None:
-    """Check kernels, time them in turns, and check them again. --impl runs beside the best backend."""
+    """Check kernels, time them in alternation, and check them again. --impl runs beside the best backend."""
     ops = options.chosen_ops(op, impl)
     declared = options.declared(dtype, multiple_of, at_most, only, contiguous, device, convention, None)
     candidates = options.chosen_candidates(backend, impl, declared, ops[0])

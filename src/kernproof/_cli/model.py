@@ -18,7 +18,7 @@ from kernproof.reference.loaders.quantize import SCHEMES
 
 Source = Annotated[
     str | None,
-    Option("--model", metavar="DIR|HUB-NAME", help="Instead, run this Llama and check each op call that it makes."),
+    Option("--model", metavar="DIR|HUB-NAME", help="Instead, run this model and check each op call that it makes."),
 ]
 Quantize = Annotated[str | None, Option(metavar="|".join(SCHEMES), help="Quantize the model as it is loaded.")]
 Prompt = Annotated[str | None, Option(metavar="TEXT", help="What the model reads.")]

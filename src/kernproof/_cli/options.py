@@ -59,7 +59,7 @@ Device = Annotated[str | None, Option(metavar="cpu|cuda", help="Where its tensor
 Gpu = Annotated[str | None, Option(metavar="NAME", help="The virtual GPU: h100 (default), a100, b200 or mi300.")]
 Sanitize = Annotated[bool, Option("--sanitize", help="On a GPU, also run small cases under compute-sanitizer.")]
 Conventions = Annotated[Words, Option("--convention", metavar="NAME=VALUE", help="Declare a convention.")]
-Properties = Annotated[Words, Option("--property", metavar="NAME", help="Hold it to more, such as deterministic.")]
+Properties = Annotated[Words, Option("--property", metavar="NAME", help="A further property, such as deterministic.")]
 
 
 def declared(

@@ -89,6 +89,8 @@ class Runner:
         if not self.worker.is_running:
             self._supports.clear()
             self.starts += 1
+        if spec.name not in self.specs:  # one op's work is no measure of another's
+            self._slowest = (0.0, 1)
         self.specs[spec.name] = spec
         try:
             support = self._call_directly(self.limits.timeout * _LOADING_ALLOWANCE, "load", spec)
