@@ -14,6 +14,7 @@ from kernproof._examples import Example
 from kernproof._harness import Draw, Sparse
 from kernproof._harness.cases import list_cases, served_cases
 from kernproof._harness.coverage import GRID_LIMIT, Plan
+from kernproof._harness.following import thresholds
 from kernproof._harness.judge import attempt
 from kernproof._harness.search import recipes, search
 from kernproof._harness.spreading import Spread, maps_for
@@ -309,3 +310,12 @@ def test_a_later_call_stays_within_what_was_declared(kernproof, candidate, case,
     replay = ("replay", f"paged_attention:B=3,L=200,{case}", *candidate(narrow, "paged_attention")[2:])
 
     assert (kernproof(*replay, *flags).code, kernproof(*replay).code) == (0, 1)
+
+
+@pytest.mark.parametrize("rows", [range(161, 191), range(37, 43), range(700, 10**6)])
+def test_a_launcher_s_range_is_checked_at_its_start(rows):
+    runner = mock.Mock(launches=lambda recipe: {"kernel TUNED": recipe.M in rows})
+
+    found = thresholds(runner, Plan(narrower_of("scaled_mm_int8"), seed=0))
+
+    assert any(rows[0] == recipe.M for recipe in found)

@@ -15,15 +15,17 @@ Launches = dict[str, Any]
 """What a call launches: each kernel's constants and the axes of its grid, by name."""
 
 _DRY_WORK = 2**22
+_BETWEEN_POWERS = tuple(eighths << shift for shift in range(7) for eighths in range(9, 16))
+"""From 9 to 960. A table of tuned configs may hold one for a range with the same config on both sides."""
 
 
 def thresholds(runner: Runner, plan: Plan) -> Iterator[Recipe]:
     """Runs a Triton launcher without its kernels along each size. Yields the ends of each distinct specialisation."""
     spec, seen = plan.spec, set()
-    for base in _bases(plan):
+    for index, base in enumerate(_bases(plan)):
         found: list[Recipe] = []
         for name in spec.sizes:
-            for launches, ends in _Walk(runner, plan, base, name).ends().items():
+            for launches, ends in _Walk(runner, plan, base, name).ends(() if index else _BETWEEN_POWERS).items():
                 is_ragged = base.seed % 2
                 found += [] if (name, launches, is_ragged) in seen else ends
                 seen.add((name, launches, is_ragged))
@@ -51,7 +53,7 @@ class _Walk:
         self.found: dict[int, tuple[Recipe, Launches]] = {}
         self.mirrored: set[str] = set()
 
-    def ends(self) -> dict[tuple[Any, ...], list[Recipe]]:
+    def ends(self, further: tuple[int, ...]) -> dict[tuple[Any, ...], list[Recipe]]:
         size = self.plan.spec.sizes[self.name]
         for step in (2**power + extra for power in range(size.largest.bit_length()) for extra in (0, 1)):
             if size.least <= step <= size.largest and self._visit(step) is None:
@@ -61,6 +63,8 @@ class _Walk:
         for name, value in (pair for _, launches in self.found.values() for pair in launches.items()):
             values[name].add(value)
         self.mirrored = {name for name, each in values.items() if len(each) > max(0.7 * len(self.found), 3)}
+        for step in [each for each in further if size.least <= each < max(self.found, default=0)]:
+            self._visit(step)
         for below, above in pairwise(sorted(self.found)):
             if self._kind(above) not in map(self._kind, (each for each in list(self.found) if each <= below)):
                 self._bisect(below, above)
