@@ -21,7 +21,6 @@ from kernproof._harness import (
     bounded,
     require,
 )
-from kernproof._integers import round_up
 from kernproof._schema import Call, Result
 from kernproof.conformance.specs import product_values
 from kernproof.conformance.specs.moe_bound import true_and_error
@@ -120,7 +119,7 @@ class FusedMoe(Spec):
         recipe = recipe.but(out_dtype=recipe.dtype if recipe.x_codes == "yes" else "bf16")
         step = 2 if recipe.experts == "int4" else 1
         step = step if recipe.group_size == "row" else recipe.group_size
-        return recipe.but(K=min(recipe.K, recipe.E), **{name: round_up(recipe[name], step) for name in "HI"})
+        return recipe.but(K=min(recipe.K, recipe.E)).rounded_up(H=step, I=step)
 
     def loops(self, recipe: Recipe) -> int:
         return 2 * min(recipe.E, recipe.T * recipe.K)
